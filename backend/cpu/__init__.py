@@ -1,0 +1,1 @@
+"""The "cpu" device: a thin layer over the tuned kernels of `metalrnn.refimpl`."""

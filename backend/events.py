@@ -1,0 +1,67 @@
+"""Counts what the devices do, for `metalrnn.profile`."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+# Gets an INFO record before each compile that is not served from a cache.
+compile_log = logging.getLogger("metalrnn.compile")
+
+
+@dataclass(eq=False)
+class Profile:
+    """What ran inside a `profile()` block, on any thread.
+
+    Attributes:
+        launches: Shader launches and calls of CPU kernels.
+        compiles: Kernels that this process had to build or load.
+        readbacks: Times that tensor data or a bounded size was read by the host.
+        kernels: Launches by (device name, kernel name).
+    """
+
+    launches: int = 0
+    compiles: int = 0
+    readbacks: int = 0
+    kernels: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+
+_lock = threading.RLock()
+_active: list[Profile] = []
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Count the launches, compiles and readbacks of a block. Blocks may nest."""
+    counts = Profile()
+    with _lock:
+        _active.append(counts)
+    try:
+        yield counts
+    finally:
+        with _lock:
+            _active.remove(counts)
+
+
+def launched(device: str, kernel: str) -> None:
+    if _active:
+        with _lock:
+            for counts in _active:
+                counts.launches += 1
+                counts.kernels[device, kernel] += 1
+
+
+def compiled() -> None:
+    if _active:
+        with _lock:
+            for counts in _active:
+                counts.compiles += 1
+
+
+def read_back() -> None:
+    if _active:
+        with _lock:
+            for counts in _active:
+                counts.readbacks += 1

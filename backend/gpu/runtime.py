@@ -1,0 +1,94 @@
+"""Memory and launches on any launcher: what the modules that pick shaders build on."""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metalrnn.backend import events
+from metalrnn.backend.gpu.array import GpuArray
+from metalrnn.backend.launchers.base import Launcher, Program
+from metalrnn.backend.layout import Layout, contiguous
+from metalrnn.backend.protocol import DType
+from metalrnn.shaders import Shader
+
+# Shaders index with signed 32-bit integers: 64-bit products are slow on Apple GPUs.
+MAX_ELEMENTS = 2**31 - 1
+
+
+def pack(*values: int | float) -> bytes:
+    """A shader's `Params` struct, from the values of its 32-bit fields in order."""
+    codes = ["f" if isinstance(v, float) else "i" if v < 0 else "I" for v in values]
+    return struct.pack("<" + "".join(codes), *values)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Runtime:
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+        self.name = launcher.name
+        self.description = launcher.description
+        # Run before every read: they raise the errors that kernels could only flag.
+        self.before_read: list[Callable[[], None]] = []
+        self._programs: dict[Shader, Program] = {}
+
+    def program(self, shader: Shader) -> Program:
+        """The compiled shader, built on first use."""
+        program = self._programs.get(shader)
+        if program is None:
+            program = self._programs[shader] = self.launcher.compile(shader)
+            events.compiled()
+        return program
+
+    def launch(
+        self, shader: Shader, groups: int, params: bytes, arrays: Sequence[GpuArray | None]
+    ) -> None:
+        """Launch on the arrays' whole buffers: their offsets and strides travel in `params`."""
+        buffers = [None if array is None else array.buffer for array in arrays]
+        self.launcher.launch(self.program(shader), groups, params, buffers)
+        events.launched(self.name, shader.name)
+
+    def check_array(self, shape: tuple[int, ...], dtype: DType, what: str = "an array") -> int:
+        """The bytes of an array, or a refusal if it is past the device's limits."""
+        size = math.prod(shape)
+        nbytes = size * dtype.itemsize
+        if size > MAX_ELEMENTS or nbytes > self.launcher.max_buffer_bytes:
+            raise ValueError(
+                f"{what} of shape {shape} is too large for device {self.name!r}: it has "
+                f"{size:,} elements in {nbytes:,} bytes, and the limits are {MAX_ELEMENTS:,} "
+                f"elements (32-bit indexing) and {self.launcher.max_buffer_bytes:,} bytes a buffer"
+            )
+        return nbytes
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:
+        buffer = self.launcher.allocate(self.check_array(shape, dtype))
+        return GpuArray(buffer, dtype, contiguous(shape))
+
+    def upload(self, data: NDArray[Any], dtype: DType) -> GpuArray:
+        self.check_array(data.shape, dtype)
+        return GpuArray(self.launcher.upload(data, dtype), dtype, contiguous(data.shape))
+
+    borrow = upload
+
+    def view(self, storage: GpuArray, layout: Layout) -> GpuArray:
+        offset = storage.layout.offset + layout.offset
+        return storage.with_layout(Layout(layout.shape, layout.strides, offset))
+
+    def download(self, array: GpuArray) -> NDArray[Any]:
+        """Read the bytes that the view spans, and lay the same view over them."""
+        for check in self.before_read:
+            check()
+        events.read_back()
+        layout, width = array.layout, array.dtype.itemsize
+        low, high = layout.span()
+        if low == high:
+            return np.empty(layout.shape, array.dtype)
+        data = self.launcher.read(array.buffer, low * width, (high - low) * width)
+        strides = [stride * width for stride in layout.strides]
+        return np.ndarray(layout.shape, array.dtype, data, (layout.offset - low) * width, strides)

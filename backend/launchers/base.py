@@ -1,0 +1,52 @@
+"""What a launcher does: compile, allocate, launch, read."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metalrnn.backend.protocol import DType
+from metalrnn.shaders import Shader
+
+# A launcher's own objects. A buffer is freed, or pooled, when its last reference goes.
+Buffer: TypeAlias = Any
+Program: TypeAlias = Any
+
+
+class Launcher(Protocol):
+    """Runs shaders in the order of the calls, which may come from many threads.
+
+    Every failure of the device is a `DeviceError`; running out of memory is a `MemoryError`.
+    """
+
+    name: str  # the device's name for users
+    description: str  # the hardware
+    max_buffer_bytes: int
+    launch_seconds: float  # what one more launch costs the host; a constant, never a live timing
+    cores: int  # how many threadgroups run side by side, as far as the launcher can tell
+    is_apple: bool  # whether kernels should be chosen as for an Apple GPU
+
+    def compile(self, shader: Shader) -> Program:
+        """Build `shader.source()`."""
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """A buffer that holds garbage, aligned to at least 16 bytes. `nbytes` may be 0."""
+
+    def upload(self, data: NDArray[Any], dtype: DType) -> Buffer:
+        """A new buffer with host data of any strides, in row-major order and as `dtype`."""
+
+    def launch(
+        self, program: Program, groups: int, params: bytes, buffers: Sequence[Buffer | None]
+    ) -> None:
+        """Run `groups` >= 1 threadgroups, with the arguments that launch.h describes.
+
+        `buffers` go to the slots from 2 on. None stands for one that the kernel will not touch.
+        Metal forbids aliasing: a buffer that the kernel writes is bound to one slot only.
+        """
+
+    def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
+        """A copy of a range of bytes, once all earlier launches have finished."""
+
+    def synchronize(self) -> None:
+        """Wait for all earlier launches."""

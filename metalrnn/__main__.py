@@ -1,0 +1,4 @@
+from metalrnn._cli import main
+
+if __name__ == "__main__":
+    main(prog_name="metalrnn")

@@ -1,0 +1,28 @@
+"""The `metalrnn` program. Each module here without an underscore holds one `command`."""
+
+import importlib
+import pkgutil
+
+import click
+
+
+class _Commands(click.Group):
+    """Imports a command only when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="metalrnn")
+def main() -> None:
+    """Recurrent networks on Apple GPUs that are right and fast.
+
+    Exit status: 0 fine; 1 a finding; 2 wrong usage, unusable input or no such device.
+    """

@@ -1,0 +1,164 @@
+"""A stack of layers on one device, for the kernel API and the PyTorch modules alike.
+
+Everything here is time-major, already checked, and in the device's own arrays. States are
+(layers * directions, B, size), in torch's order.
+"""
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from metalrnn.backend.protocol import Array, Device, Layer, LayerSpec, State, Steps, Weights
+
+
+class Dropout(NamedTuple):
+    probability: float
+    seed: int  # 0 <= seed < 2**64
+
+
+class Saved(NamedTuple):
+    """What a training pass leaves for its backward pass."""
+
+    inputs: list[Array]  # each layer's; the first is the caller's x itself
+    activations: list[Array]  # each layer's (T, B, Device.saved_width)
+
+
+class Gradients(NamedTuple):
+    x: Array | None
+    initial: State
+    weights: dict[str, Array]
+
+
+def layer_specs(first: LayerSpec, num_layers: int) -> list[LayerSpec]:
+    later = first._replace(input_size=first.directions * first.output_size)
+    return [first] + [later] * (num_layers - 1)
+
+
+def parameter_name(field: str, layer: int, direction: int) -> str:
+    """Torch's name for a field of `Weights`."""
+    return f"{field}_l{layer}{'_reverse' if direction else ''}"
+
+
+def parameter_shapes(spec: LayerSpec) -> dict[str, tuple[int, ...]]:
+    """The shape of each field of `Weights` that a layer has, in torch's order."""
+    rows = spec.gates * spec.hidden_size
+    shapes: dict[str, tuple[int, ...]] = {
+        "weight_ih": (rows, spec.input_size),
+        "weight_hh": (rows, spec.output_size),
+    }
+    if spec.bias:
+        shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+    if spec.proj_size:
+        shapes["weight_hr"] = (spec.proj_size, spec.hidden_size)
+    return shapes
+
+
+def layer_weights(arrays: dict[str, Array], spec: LayerSpec, layer: int) -> list[Weights]:
+    """One layer's share of a dict with torch's names. What the dict lacks is None."""
+    return [
+        Weights(*(arrays.get(parameter_name(field, layer, d)) for field in Weights._fields))
+        for d in range(spec.directions)
+    ]
+
+
+class Network(NamedTuple):
+    device: Device
+    specs: Sequence[LayerSpec]
+    layers: Sequence[Layer]
+
+    def forward(
+        self, x: Array, initial: State, steps: Steps, dropout: Dropout | None, training: bool
+    ) -> tuple[Array, State, Saved | None]:
+        """The output, the final state and, in training, what `backward` needs."""
+        device = self.device
+        T, B, _ = x.shape
+        final = self._new_state(B)
+        saved = Saved([], []) if training else None
+        for index, (spec, layer) in enumerate(zip(self.specs, self.layers, strict=True)):
+            y = device.empty((T, B, spec.directions * spec.output_size), spec.dtype)
+            activations = None
+            if saved is not None:
+                activations = device.empty((T, B, device.saved_width(spec)), spec.dtype)
+                saved.inputs.append(x)
+                saved.activations.append(activations)
+            if T and B:
+                if index and dropout:
+                    device.dropout(x, *dropout, index - 1)
+                start, end = self._share(initial, index), self._share(final, index)
+                layer.forward(x, start, steps, y, end, activations)
+            x = y
+        if not T:
+            self._pass_through(final, initial)
+        return x, final, saved
+
+    def backward(
+        self,
+        saved: Saved,
+        initial: State,
+        steps: Steps,
+        dropout: Dropout | None,
+        grad_y: Array | None,
+        grad_final: State,
+        skip: Container[str] = (),
+    ) -> Gradients:
+        """All gradients but those in `skip`: "x", "state" and the names of parameters."""
+        device = self.device
+        T, B, _ = saved.inputs[0].shape
+        grad_initial = State(None, None) if "state" in skip else self._new_state(B)
+        grad_weights = self._new_weights(skip)
+        for index in reversed(range(len(self.layers))):
+            spec, x = self.specs[index], saved.inputs[index]
+            grad_x = device.empty(x.shape, spec.dtype) if index or "x" not in skip else None
+            if T and B:
+                self.layers[index].backward(
+                    x,
+                    self._share(initial, index),
+                    steps,
+                    saved.activations[index],
+                    grad_y,
+                    self._share(grad_final, index),
+                    grad_x,
+                    self._share(grad_initial, index),
+                    layer_weights(grad_weights, spec, index),
+                )
+                if index and dropout:
+                    device.dropout(grad_x, *dropout, index - 1)
+            grad_y = grad_x
+        if not (T and B):
+            self._pass_through(grad_initial, grad_final)
+            for gradient in grad_weights.values():
+                device.fill(gradient, 0.0)
+        return Gradients(grad_y, grad_initial, grad_weights)
+
+    def _new_state(self, B: int) -> State:
+        spec, empty = self.specs[0], self.device.empty
+        count = len(self.specs) * spec.directions
+        h = empty((count, B, spec.output_size), spec.dtype)
+        c = empty((count, B, spec.hidden_size), spec.dtype) if spec.cell == "lstm" else None
+        return State(h, c)
+
+    def _new_weights(self, skip: Container[str]) -> dict[str, Array]:
+        return {
+            name: self.device.empty(shape, spec.dtype)
+            for index, spec in enumerate(self.specs)
+            for direction in range(spec.directions)
+            for field, shape in parameter_shapes(spec).items()
+            if (name := parameter_name(field, index, direction)) not in skip
+        }
+
+    def _share(self, state: State, layer: int) -> State:
+        """One layer's part of a state."""
+        if len(self.specs) == 1:
+            return state
+        directions = self.specs[0].directions
+        rows = slice(layer * directions, (layer + 1) * directions)
+        return State(*(None if part is None else part[rows] for part in state))
+
+    def _pass_through(self, destination: State, source: State) -> None:
+        """With no steps to take, a state or its gradient comes out as it went in."""
+        for into, part in zip(destination, source, strict=True):
+            if into is None:
+                continue
+            if part is None:
+                self.device.fill(into, 0.0)
+            else:
+                self.device.copy(into, part)

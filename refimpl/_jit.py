@@ -1,0 +1,135 @@
+"""Numba's decorators, with a disk cache that cannot go stale.
+
+Numba's own cache misses an edit to a helper in another file, needs a writable place beside the
+source, and can mix up entries that two processes write at once. Ours keeps one checksummed file an
+entry, named by a hash of the function's module and of every refimpl module that it imports.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import pickle
+import re
+import sys
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import compiler, serialize
+from numba.core.ccallback import CFunc
+from numba.core.sigutils import normalize_signature
+
+from metalrnn.refimpl._storage import cache_dir, write_atomically
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Called whenever this process builds or loads a kernel.
+compile_listeners: list[Callable[[], None]] = []
+
+_log = logging.getLogger("metalrnn.compile")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def kernel(function: Function) -> Function:
+    """A function that Python calls: cached on disk, and run without the GIL.
+
+    The variables of a closure are part of the cache key, so they must be plain values with a
+    stable `repr`, or jitted functions.
+    """
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    if not numba.config.DISABLE_JIT:
+        dispatcher._cache = _DiskCache(function)
+    return cast(Function, dispatcher)
+
+
+def helper(function: Function) -> Function:
+    """A function that only other jitted code calls. It is cached as a part of its callers."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def callback(function: Callable[..., Any], signature: str) -> Any:
+    """Compile now, or load, a C function. Its `address` is valid while the result lives."""
+    result = CFunc(function, normalize_signature(signature), {}, {"error_model": "numpy"})
+    result._cache = _DiskCache(function)
+    result.compile()
+    return result
+
+
+class _DiskCache:
+    """The part of `numba.core.caching.Cache` that a dispatcher uses."""
+
+    cache_path = None
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        for listener in compile_listeners:
+            listener()
+        context.refresh()
+        with contextlib.suppress(OSError):
+            stored = self._path(signature, context.codegen()).read_bytes()
+            checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+            if hashlib.sha256(payload).digest() == checksum:
+                return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+        _log.info("compiling the CPU kernel %s (first use only)", self._function.__name__)
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if result.library.has_dynamic_globals:
+            raise TypeError(f"{self._function.__name__} holds an address, and cannot be cached")
+        payload = serialize.dumps(result._reduce())
+        with contextlib.suppress(OSError):  # a full disk costs the next process a compile
+            path = self._path(signature, result.codegen)
+            write_atomically(path, hashlib.sha256(payload).digest() + payload)
+
+    def flush(self) -> None:
+        """Entries never go stale."""
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        key = (
+            _identity(self._function),
+            str(signature),
+            codegen.magic_tuple(),
+            numba.__version__,
+            numba.config.BOUNDSCHECK,
+            sys.version,
+        )
+        digest = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+        return cache_dir("numba") / f"{self._function.__name__}-{digest}"
+
+
+def _identity(value: Any) -> Any:
+    """Equal, in every process, for values that compile to the same code."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    function = getattr(value, "py_func", getattr(value, "_defn", value))  # jitted, or an intrinsic
+    if not hasattr(function, "__closure__"):
+        return repr(value)
+    closure = tuple(cell.cell_contents for cell in function.__closure__ or ())
+    return _digest(function.__module__), function.__qualname__, _identity(closure)
+
+
+@functools.cache
+def _digest(module: str) -> str:
+    """A hash of a refimpl module and of all those that it names, directly or not."""
+    sources: dict[str, str] = {}
+    pending = [module.rpartition(".")[2]]
+    while pending:
+        name = pending.pop()
+        if name not in sources:
+            sources[name] = _sources()[name]
+            pending += _sources().keys() & set(re.findall(r"\b_\w+", sources[name]))
+    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    modules = [
+        f for f in files("metalrnn.refimpl").iterdir() if re.match(r"_[a-z]\w*\.py$", f.name)
+    ]
+    return {f.name.removesuffix(".py"): f.read_text(encoding="utf-8") for f in modules}

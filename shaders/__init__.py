@@ -1,0 +1,69 @@
+"""The Metal sources, and the text of each variant of one. Private.
+
+metalcompute takes one string and no options, so includes and macros are pasted in here. Every
+launcher compiles that same string.
+"""
+
+import functools
+import hashlib
+import re
+from importlib.resources import files
+from typing import NamedTuple
+
+__all__: list[str] = []
+
+_INCLUDE = re.compile(r'#include "(.+)"')
+
+
+class Shader(NamedTuple):
+    """One variant of the kernel `entry`, which is the only kernel in `entry`.metal."""
+
+    entry: str
+    threads: int  # a group's size: a multiple of 32
+    macros: tuple[tuple[str, int | str], ...]
+    name: str  # unique and readable, for reports
+
+    def source(self) -> str:
+        # The macros follow Apple's header and carry a prefix, so that they cannot clash with it.
+        lines = ["#include <metal_stdlib>", "using namespace metal;"]
+        macros = {"THREADS": self.threads, **dict(self.macros)}
+        lines += [f"#define MR_{name} {value}" for name, value in macros.items()]
+        return "\n".join(lines + _expand(f"{self.entry}.metal", macros, set())) + "\n"
+
+
+@functools.cache
+def variant(entry: str, threads: int, **macros: int | str) -> Shader:
+    """The kernel `entry` with each keyword defined as a macro: TILE=8 gives `MR_TILE`."""
+    values = {key: int(v) if isinstance(v, bool) else v for key, v in sorted(macros.items())}
+    settings = [f"threads={threads}", *(f"{key.lower()}={v}" for key, v in values.items())]
+    return Shader(entry, threads, tuple(values.items()), f"{entry}[{','.join(settings)}]")
+
+
+@functools.cache
+def read(filename: str) -> str:
+    return files(__name__).joinpath(filename).read_text(encoding="utf-8")
+
+
+def filenames() -> list[str]:
+    return sorted(f.name for f in files(__name__).iterdir() if f.name.endswith((".metal", ".h")))
+
+
+def digest() -> str:
+    """Changes whenever any shader does."""
+    return hashlib.sha256("\0".join(map(read, filenames())).encode()).hexdigest()[:16]
+
+
+def _expand(filename: str, macros: dict[str, int | str], seen: set[str]) -> list[str]:
+    """A file's lines with each header pasted in once. `#include "{CELL}.h"` names one by macro."""
+    seen.add(filename)
+    lines = [f'#line 1 "{filename}"']
+    for number, line in enumerate(read(filename).splitlines(), start=1):
+        include = _INCLUDE.fullmatch(line)
+        if include is None:
+            lines.append(line)
+            continue
+        header = include[1].format_map(macros)
+        if header not in seen:
+            lines += _expand(header, macros, seen)
+        lines.append(f'#line {number + 1} "{filename}"')
+    return lines

@@ -1,0 +1,19 @@
+// How every kernel starts and ends. A kernel's first arguments are always
+//
+//   constant Params& p   [[buffer(0)]]   sizes, offsets and strides, as 32-bit fields
+//   device uint* stamps  [[buffer(1)]]   (1 + groups), zeroed by a launcher that checks them
+//
+// metalcompute neither lets us set the threadgroup size nor reports a launch that the GPU dropped
+// or killed. So kernels leave stamps, and the launcher reads them back.
+
+// Records the group size that was granted. False, for all threads alike, if it is not ours.
+inline bool begin_group(device uint* stamps, uint group, uint tid, uint threads) {
+    if (group == 0 && tid == 0) stamps[0] = threads;
+    return threads == MR_THREADS;
+}
+
+// Marks this group as finished. All its threads must get here, so a kernel has no other return.
+inline void finish_group(device uint* stamps, uint group, uint tid) {
+    threadgroup_barrier(mem_flags::mem_none);
+    if (tid == 0) stamps[1 + group] = 1;
+}
