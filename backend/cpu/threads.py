@@ -1,0 +1,78 @@
+"""How many threads a CPU call uses, and whose they are."""
+
+import ctypes
+import operator
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+MAX_THREADS = 256
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_chosen: int | None = None
+
+
+def get_num_threads() -> int:
+    """The most threads that a call on the "cpu" device uses.
+
+    Unless `set_num_threads` was called, this is $METALRNN_NUM_THREADS, or else the number of cores
+    that the process may run on.
+    """
+    if _chosen is not None:
+        return _chosen
+    if text := os.environ.get("METALRNN_NUM_THREADS", "").strip():
+        return _checked(int(text) if text.isdecimal() else text, "METALRNN_NUM_THREADS")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)
+
+
+def set_num_threads(n: int | None) -> None:
+    """Set the thread count of the "cpu" device for the whole process. None restores the default."""
+    global _chosen
+    if n is not None and (isinstance(n, bool) or not hasattr(n, "__index__")):
+        raise TypeError(f"n must be an integer or None, got {type(n).__name__}")
+    _chosen = None if n is None else _checked(operator.index(n), "n")
+
+
+def _checked(count: int | str, name: str) -> int:
+    if isinstance(count, str) or not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"{name} must be a whole number from 1 to {MAX_THREADS}, got {count!r}")
+    return count
+
+
+class HostTeam:
+    """The threads of a library that calls us.
+
+    Its OpenMP workers spin for a while after each of its own operations, and would take the cores
+    from ours. So we run on them.
+
+    Args:
+        count: Gives the library's thread count.
+        library: A loaded shared object that links to the library's OpenMP runtime. Without such a
+            runtime, only the count is followed.
+    """
+
+    def __init__(self, count: Callable[[], int], library: str | None) -> None:
+        self.count = count
+        self.parallel = 0  # the address of GOMP_parallel, which LLVM's and Intel's runtimes have too
+        if library and (entry := getattr(ctypes.CDLL(library), "GOMP_parallel", None)):
+            self.parallel = ctypes.cast(entry, ctypes.c_void_p).value or 0
+
+    def call(
+        self,
+        function: Callable[Arguments, Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """Call a function, with this team running the CPU kernels that it launches."""
+        token = _host.set(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _host.reset(token)
+
+
+_host: ContextVar[HostTeam | None] = ContextVar("host", default=None)
