@@ -1,4 +1,29 @@
-"""The golden reference: plain float64 loops that read like the equations."""
+"""The golden reference: plain float64 loops that read like the equations.
+
+It shares no code with the kernels that it judges, and you can check your own against it. The
+modules of this package that are not named `_golden*` hold the tuned CPU kernels, and are private.
+"""
 
 if __name__ != "metalrnn.refimpl":  # a second name would poison Numba's on-disk cache
     raise ImportError("import metalrnn.refimpl, not refimpl")
+
+from metalrnn.refimpl._golden import (
+    gru_backward,
+    gru_forward,
+    lstm_backward,
+    lstm_forward,
+    lstm_gates,
+    lstm_gates_backward,
+)
+from metalrnn.refimpl._golden_network import Gradients, dropout_mask
+
+__all__ = [
+    "Gradients",
+    "dropout_mask",
+    "gru_backward",
+    "gru_forward",
+    "lstm_backward",
+    "lstm_forward",
+    "lstm_gates",
+    "lstm_gates_backward",
+]

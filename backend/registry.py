@@ -1,0 +1,74 @@
+"""Opens devices by name, once a process, and decides what "auto" means."""
+
+import importlib
+import os
+import threading
+import warnings
+
+from metalrnn.backend.errors import DeviceError
+from metalrnn.backend.protocol import Device
+
+NAMES = ("cpu", "metal", "cuda", "emulator")
+_AUTO_CANDIDATES = ("metal", "cuda")
+
+_lock = threading.RLock()
+_opened: dict[str, Device] = {}
+
+
+def get(name: str) -> Device:
+    """The device of that name, or a `DeviceError` that says why it cannot be used here."""
+    if not isinstance(name, str):
+        raise TypeError(f"device must be a name such as 'cpu', got {type(name).__name__}")
+    if name not in _opened:
+        if name != "auto" and name not in NAMES:
+            raise ValueError(f"device must be one of {('auto', *NAMES)}, got {name!r}")
+        with _lock:
+            if name not in _opened:
+                _opened[name] = _choose() if name == "auto" else _open(name)
+    return _opened[name]
+
+
+def available() -> list[str]:
+    """The names of the devices that can be used here."""
+    return [name for name in NAMES if _is_present(name)]
+
+
+def _is_present(name: str) -> bool:
+    try:
+        get(name)
+    except DeviceError:
+        return False
+    return True
+
+
+def _open(name: str) -> Device:
+    if name == "cpu":
+        from metalrnn.backend.cpu.device import CpuDevice
+
+        return CpuDevice()
+    from metalrnn.backend.gpu.device import GpuDevice
+
+    launchers = importlib.import_module(f"metalrnn.backend.launchers.{name}")
+    return GpuDevice(launchers.open_launcher())
+
+
+def _choose() -> Device:
+    """A real GPU that has passed the self-check, else the CPU."""
+    from metalrnn.backend import selfcheck
+
+    for name in filter(_is_present, _AUTO_CANDIDATES):
+        cause = selfcheck.failure(get(name))
+        if cause is None:
+            return get(name)
+        message = f"device {name!r} failed its self-check, so 'auto' will not use it: {cause}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return get("cpu")
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):  # the thread that held it does not exist in a child
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,100 @@
+"""Checks of single arguments. Each error names the argument, what came and what was expected."""
+
+import numbers
+import secrets
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metalrnn.backend.protocol import DType
+
+
+def integer(name: str, value: Any, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {_kind(value)}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be from {low} to {high:,}, got {value}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {_kind(value)}")
+    return bool(value)
+
+
+def probability(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number from 0 to 1, got {_kind(value)}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return float(value)
+
+
+def seed(value: Any) -> int:
+    """The seed, or a new one for None. It comes from the system, so forked workers differ."""
+    return secrets.randbits(64) if value is None else integer("seed", value, 0, 2**64 - 1)
+
+
+def float_dtype(value: Any) -> DType:
+    try:
+        dtype = None if value is None else np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or dtype not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be 'float32' or 'float64', got {value!r}")
+    return dtype
+
+
+def shape(name: str, got: tuple[Any, ...], expected: tuple[Any, ...], axes: str = "") -> None:
+    """`axes` says in words what the sizes are."""
+    if got != expected:
+        meaning = f", that is {axes}" if axes else ""
+        raise ValueError(f"{name} must have shape {expected}{meaning}; got {got}")
+
+
+def array(name: str, value: Any, kinds: str, expected: str) -> NDArray[Any]:
+    """Host data whose type is of one of NumPy's `kinds`."""
+    if type(value) is not np.ndarray:
+        try:
+            converted = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be an array of {expected}: {error}") from None
+        if converted.dtype.kind in "OUS":
+            raise TypeError(f"{name} must be an array of {expected}, got {_kind(value)}")
+        # NumPy takes an empty list for floats.
+        value = converted if converted.size or "f" in kinds else converted.astype(kinds[0] + "1")
+    if value.dtype.kind not in kinds:
+        raise TypeError(f"{name} must be an array of {expected}, got dtype {value.dtype}")
+    return value
+
+
+def floats(name: str, value: Any) -> NDArray[Any]:
+    return array(name, value, "f", "floats")
+
+
+def lengths(value: Any, T: int, B: int, batched: bool = True) -> NDArray[np.int32]:
+    """A private copy as (B,) int32. An unbatched call may give a plain integer."""
+    given = array("lengths", value, "iu", "integers")
+    if not batched and given.ndim == 0:
+        given = given[None]
+    shape("lengths", given.shape, (B,), "one for each row of the batch")
+    wrong = np.flatnonzero((given < 0) | (given > T))
+    if len(wrong):
+        raise ValueError(
+            f"lengths must be from 0 to T={T}, got {given[wrong[0]]} for row {wrong[0]}"
+        )
+    return given.astype(np.int32)
+
+
+def resets(value: Any, expected: tuple[int, ...]) -> NDArray[np.bool_]:
+    """`expected` is the shape of the input without its last axis."""
+    given = array("resets", value, "b", "booleans")
+    shape("resets", given.shape, expected, "the input's without its last axis")
+    return given
+
+
+def _kind(value: Any) -> str:
+    short = value is None or isinstance(value, numbers.Number)
+    return repr(value) if short else f"a {type(value).__name__}"
