@@ -7,18 +7,24 @@ Arguments have been checked by the time they arrive. No call writes to an input.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend.layout import Layout
 
+if TYPE_CHECKING:
+    from metalrnn.backend.ops import Ops
+
 # A device's own array: `numpy.ndarray` on the CPU, `GpuArray` elsewhere. Code that serves both
 # uses only `shape`, `dtype`, `swapaxes` and basic indexing.
 Array: TypeAlias = Any
 DType: TypeAlias = np.dtype[Any]
 Cell: TypeAlias = Literal["lstm", "gru"]
+
+_TYPE_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+DTYPES: frozenset[DType] = frozenset(map(np.dtype, _TYPE_NAMES))
 
 
 class LayerSpec(NamedTuple):
@@ -86,8 +92,9 @@ class Layer(Protocol):
     ) -> None:
         """Run x (T, B, I) into y (T, B, D*P) and `final`.
 
-        `saved`, (T, B, `Device.saved_width`), is given in training. It takes, in a layout of the
-        device's choosing, all that `backward` needs besides its other arguments: y is not kept.
+        `saved`, (T, B, `Device.saved_width`), is given in training, at the start of its buffer.
+        It takes, in a layout of the device's choosing, all that `backward` needs besides its other
+        arguments: y is not kept.
         """
 
     def backward(
@@ -116,6 +123,10 @@ class Device(Protocol):
     description: str  # the hardware
     dtypes: frozenset[DType]
 
+    @property
+    def ops(self) -> "Ops":
+        """The operations behind `metalrnn.Tensor`."""
+
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A new C-contiguous array that holds garbage."""
 
@@ -141,7 +152,8 @@ class Device(Protocol):
         """Bind one `Weights` a direction.
 
         `frozen` weights never change and serve many calls, so packing them once pays. Otherwise
-        the layer serves one call, and must be cheap to make.
+        the layer is cheap to make and reads their values afresh in every call; it may be kept for
+        as long as they stay where they are.
         """
 
     def saved_width(self, spec: LayerSpec) -> int:

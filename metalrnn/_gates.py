@@ -76,4 +76,6 @@ def _run(
     first, second = (operands.device.empty((rows, a.shape[-1]), operands.dtype) for a in like)
     if 0 not in first.shape:
         kernel(*map(operands.take_rows, inputs), first, second)
-    return operands.give_reshaped(first, like[0].shape), operands.give_reshaped(second, like[1].shape)
+    return operands.give_reshaped(first, like[0].shape), operands.give_reshaped(
+        second, like[1].shape
+    )

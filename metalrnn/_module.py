@@ -152,7 +152,9 @@ class Recurrent:
         """
         own = _weights.selected(weights, prefix)
         options = _weights.inferred_options(cls._cell, own)
-        module = cls(batch_first=batch_first, dropout=dropout, device=device, dtype=dtype, **options)
+        module = cls(
+            batch_first=batch_first, dropout=dropout, device=device, dtype=dtype, **options
+        )
         module.load_state_dict(own)
         return module
 
@@ -166,7 +168,7 @@ class Recurrent:
 
     def __repr__(self) -> str:
         usual = {"num_layers": 1, "bias": True}
-        names = "num_layers bias batch_first dropout bidirectional proj_size".split()
+        names = ["num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size"]
         values = {name: getattr(self, name, 0) for name in names}
         options = "".join(f"{n}={v}, " for n, v in values.items() if v != usual.get(n, 0))
         return (
@@ -190,7 +192,14 @@ class Recurrent:
         return Dropout(self._dropout, seed) if training and self._dropout else None
 
     def _forward(
-        self, x: Any, h0: Any, c0: Any, lengths: Any, resets: Any, dropout: Dropout | None, keep: bool
+        self,
+        x: Any,
+        h0: Any,
+        c0: Any,
+        lengths: Any,
+        resets: Any,
+        dropout: Dropout | None,
+        keep: bool,
     ) -> tuple[Operand, Operand, Operand, Any]:
         """y, h, c and, with `keep`, the tape."""
         x = _operands.floats("x", x)
@@ -204,12 +213,16 @@ class Recurrent:
 
         steps = operands.steps(lengths, resets, x, axes)
         x = operands.take(x, axes.sequence_in, keep)
-        initial = State(operands.take(h0, axes.state_in, keep), operands.take(c0, axes.state_in, keep))
+        initial = State(
+            operands.take(h0, axes.state_in, keep), operands.take(c0, axes.state_in, keep)
+        )
         network = Network(device, self._specs, self._parameters.on(device))
         y, final, saved = network.forward(x, initial, steps, dropout, keep)
         tape = None
         if saved is not None:
-            tape = Tape(self._specs, network, operands, axes, shapes, initial, steps, dropout, saved)
+            tape = Tape(
+                self._specs, network, operands, axes, shapes, initial, steps, dropout, saved
+            )
         return (
             operands.give(y, axes.sequence_out, shapes.y),
             operands.give(final.h, axes.state_out, shapes.h),

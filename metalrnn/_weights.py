@@ -74,7 +74,9 @@ def selected(weights: Any, prefix: Any) -> dict[str, NDArray[Any]]:
     if "weight_ih_l0" not in chosen:
         found = [m[1] for name in names if (m := re.fullmatch(r"(.*)weight_ih(_l0)?", name))]
         hint = f"try a prefix from {found}" if found else f"its first names are {names[:8]}"
-        raise ValueError(f"weights has no weight_ih_l0 or weight_ih under prefix {prefix!r}: {hint}")
+        raise ValueError(
+            f"weights has no weight_ih_l0 or weight_ih under prefix {prefix!r}: {hint}"
+        )
     return {key: _host_array(name, weights[name]) for key, name in chosen.items()}
 
 

@@ -57,7 +57,9 @@ class HostTeam:
 
     def __init__(self, count: Callable[[], int], library: str | None) -> None:
         self.count = count
-        self.parallel = 0  # the address of GOMP_parallel, which LLVM's and Intel's runtimes have too
+        self.parallel = (
+            0  # the address of GOMP_parallel, which LLVM's and Intel's runtimes have too
+        )
         if library and (entry := getattr(ctypes.CDLL(library), "GOMP_parallel", None)):
             self.parallel = ctypes.cast(entry, ctypes.c_void_p).value or 0
 
