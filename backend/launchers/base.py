@@ -1,6 +1,6 @@
 """What a launcher does: compile, allocate, launch, read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -44,6 +44,14 @@ class Launcher(Protocol):
         `buffers` go to the slots from 2 on. None stands for one that the kernel will not touch.
         Metal forbids aliasing: a buffer that the kernel writes is bound to one slot only.
         """
+
+    def launch_each(
+        self,
+        program: Program,
+        launches: Iterable[tuple[int, bytes]],
+        buffers: Sequence[Buffer | None],
+    ) -> None:
+        """One `launch` for each (groups, params), all on the same buffers. It may be cheaper."""
 
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
         """A copy of a range of bytes, once all earlier launches have finished."""

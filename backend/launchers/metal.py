@@ -1,0 +1,168 @@
+"""The launcher for Apple GPUs, on metalcompute 0.2.9 or a module that looks like it."""
+
+import importlib
+import threading
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metalrnn.backend.errors import DeviceError
+from metalrnn.backend.launchers.base import Launcher
+from metalrnn.backend.launchers.pool import Lease, Pool
+from metalrnn.backend.protocol import DType
+from metalrnn.shaders import Shader
+
+LAUNCHES_BEFORE_WARNING = 100_000
+
+# metalcompute's tables belong to the process and have no lock, and its completion handler reads
+# them on another thread. So one launch is in flight at a time, and nothing else is called then.
+_lock = threading.RLock()
+
+
+class Memory(NamedTuple):
+    buffer: Any  # metalcompute's
+    contents: NDArray[np.uint8]  # the same bytes, for the host
+
+
+class MetalProgram(NamedTuple):
+    shader: Shader
+    function: Any
+
+
+class MetalLauncher:
+    """Each launch is waited for, and its stamps are checked, before the call returns."""
+
+    name = "metal"
+    launch_seconds = 200e-6  # third parties report 120 us to commit and wait, without a pipeline
+    cores = 8  # metalcompute does not tell: the smallest Apple GPUs have 7 or 8
+    is_apple = True
+
+    def __init__(self, module: Any) -> None:
+        self._error = module.error
+        try:
+            with _lock:
+                self._device = module.Device()
+                gpus = module.get_devices()
+        except self._error as error:
+            raise DeviceError(f"metalcompute finds no Metal GPU here: {error}") from None
+        # The device shows its name only in its text, "metalcompute.Device(Apple M1)".
+        gpu = next((gpu for gpu in gpus if f"({gpu.deviceName})" in str(self._device)), gpus[0])
+        self.description: str = gpu.deviceName
+        # Metal's own limit is out of reach, but it is at least 256 MB.
+        self.max_buffer_bytes: int = max(2**28, gpu.recommendedWorkingSetSize // 2)
+        self.pool = Pool(self._new_memory, lambda memory: None, self.max_buffer_bytes // 16)
+        self._launches = 0
+        self._placeholder = self.allocate(0)  # metalcompute cannot leave a slot empty
+
+    def compile(self, shader: Shader) -> MetalProgram:
+        try:
+            return MetalProgram(shader, self._function(shader))
+        except self._error as error:
+            message = f"device {self.name!r} cannot compile kernel {shader.name}:\n{error}"
+            raise DeviceError(message) from None
+
+    def allocate(self, nbytes: int) -> Lease[Memory]:
+        return self._lease(nbytes, filled=False)
+
+    def upload(self, data: NDArray[Any], dtype: DType) -> Lease[Memory]:
+        buffer = self._lease(data.size * dtype.itemsize, filled=True)
+        np.ndarray(data.shape, dtype, buffer.block.contents)[...] = data
+        return buffer
+
+    def launch(
+        self,
+        program: MetalProgram,
+        groups: int,
+        params: bytes,
+        buffers: Sequence[Lease[Memory] | None],
+    ) -> None:
+        shader = program.shader
+        constants = self._lease(len(params), filled=True)
+        constants.block.contents.data[: len(params)] = params
+        stamp_buffer = self._lease(4 * (1 + groups), filled=True)
+        stamps = np.ndarray(1 + groups, np.uint32, stamp_buffer.block.contents)
+        stamps.fill(0)
+        bound = [(b or self._placeholder).block.buffer for b in (constants, stamp_buffer, *buffers)]
+        try:
+            with _lock:
+                self._run(program, groups * shader.threads, bound)
+        except self._error as error:
+            message = f"kernel {shader.name} failed on device {self.name!r}: {error}"
+            raise DeviceError(message) from None
+        self._check_stamps(shader, stamps)
+
+    def launch_each(
+        self,
+        program: MetalProgram,
+        launches: Iterable[tuple[int, bytes]],
+        buffers: Sequence[Lease[Memory] | None],
+    ) -> None:
+        for groups, params in launches:
+            self.launch(program, groups, params, buffers)
+
+    def read(self, buffer: Lease[Memory], start: int, nbytes: int) -> NDArray[np.uint8]:
+        with _lock:
+            return buffer.block.contents[start : start + nbytes].copy()
+
+    def synchronize(self) -> None:
+        with _lock:
+            pass
+
+    def _function(self, shader: Shader) -> Any:
+        with _lock:
+            return self._device.kernel(shader.source()).function(shader.entry)
+
+    def _new_memory(self, nbytes: int) -> Memory:
+        try:
+            with _lock:
+                buffer = self._device.buffer(nbytes)
+        except self._error as error:
+            message = f"device {self.name!r} cannot allocate {nbytes:,} bytes: {error}"
+            raise MemoryError(message) from None
+        return Memory(buffer, np.frombuffer(buffer, np.uint8))
+
+    def _lease(self, nbytes: int, filled: bool) -> Lease[Memory]:
+        """A buffer from the pool. `filled` says whether the host is about to write all of it."""
+        return self.pool.take(nbytes)
+
+    def _run(self, program: MetalProgram, threads: int, buffers: list[Any]) -> None:
+        program.function(threads, *buffers)  # dropping the handle that this returns waits for it
+        self._launches += 1
+        if self._launches == LAUNCHES_BEFORE_WARNING:
+            warnings.warn(
+                f"metalcompute has made {self._launches:,} launches. It keeps every command "
+                "buffer, so memory use and the cost of a launch grow until the process ends. "
+                "For long jobs, restart from a checkpoint or use metalrnn.torch on mps tensors.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _check_stamps(self, shader: Shader, stamps: NDArray[np.uint32]) -> None:
+        """metalcompute takes every launch for a success. See shaders/launch.h."""
+        granted, groups = int(stamps[0]), len(stamps) - 1
+        if granted not in (0, shader.threads):
+            raise DeviceError(
+                f"kernel {shader.name} needs threadgroups of {shader.threads} threads, "
+                f"but device {self.name!r} granted {granted}"
+            )
+        finished = np.count_nonzero(stamps[1:])
+        if finished != groups:
+            raise DeviceError(
+                f"kernel {shader.name} did not finish on device {self.name!r}: {finished} of its "
+                f"{groups} threadgroups reached their end. The GPU dropped or killed the launch, "
+                "as it does after a fault, when memory is short, or when a kernel runs too long"
+            )
+
+
+def open_launcher() -> Launcher:
+    try:
+        module = importlib.import_module("metalcompute")
+    except ImportError as error:
+        raise DeviceError(
+            f"metalcompute cannot be imported ({error}). "
+            "On a Mac, run: pip install 'metalrnn[metal]'"
+        ) from None
+    return MetalLauncher(module)
