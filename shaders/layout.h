@@ -18,3 +18,26 @@ inline int address(View2 v, uint i, uint j) {
 inline int address(View3 v, uint i, uint j, uint k) {
     return v.offset + int(i) * v.strides[0] + int(j) * v.strides[1] + int(k) * v.strides[2];
 }
+
+// Any number of axes, innermost first: views of one shape share a `ShapeN`.
+struct ShapeN {
+    uint rank;
+    uint sizes[8];
+};
+
+struct ViewN {
+    int offset;
+    int strides[8];
+};
+
+// The address of element n in row-major order. With one axis this costs no division.
+inline int address(constant ShapeN& shape, constant ViewN& v, uint n) {
+    int result = v.offset;
+    uint axis = 0;
+    for (; axis + 1 < shape.rank; axis++) {
+        const uint outer = n / shape.sizes[axis];
+        result += int(n - outer * shape.sizes[axis]) * v.strides[axis];
+        n = outer;
+    }
+    return result + int(n) * v.strides[axis];
+}

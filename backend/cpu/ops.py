@@ -1,0 +1,97 @@
+"""The tensor kernels on the CPU. `metalrnn.backend.ops.Ops` says what each does."""
+
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metalrnn.backend import events
+from metalrnn.backend.cpu import elements
+from metalrnn.backend.cpu.copy import WORDS, copy
+from metalrnn.backend.cpu.elements import in_bytes, walk
+from metalrnn.backend.layout import Layout, lookup_views, merged, product_terms
+from metalrnn.backend.ops import Check, Operand, Operation, range_error, type_codes
+from metalrnn.refimpl import _arithmetic, _copies, _positions
+
+Array: TypeAlias = NDArray[Any]
+
+
+def kernels() -> list[str]:
+    typed = [f"{n}_{job}" for n in ("integer", "float") for job in ("elementwise", "scatter_add")]
+    return ["strided_copy", "transposed_copy", "indexed_copy", *typed, "nonzero", "locate"]
+
+
+class CpuOps:
+    def elementwise(self, operation: Operation, destination: Array, *operands: Operand) -> None:
+        elements.elementwise(operation, destination, *operands)
+
+    def sum(self, destination: Array, source: Array) -> None:
+        _accumulate("copy", destination, [source], [in_bytes(source)])
+
+    def matmul(self, destination: Array, a: Array, b: Array) -> None:
+        left, right = product_terms(in_bytes(a), in_bytes(b))
+        _accumulate("multiply", destination, [a, b], [left, right])
+
+    def nonzero(self, mask: Array) -> tuple[Array, Array]:
+        positions = np.empty(mask.size, np.int64)
+        elements.elementwise("not_equal", positions.reshape(mask.shape), mask, np.int8(0))
+        found = _positions.nonzero(positions)
+        events.launched("cpu", "nonzero")
+        return positions, np.array(found, np.int64)
+
+    def locate(
+        self, indices: Array, size: Operand, real: Array | None, check: Check
+    ) -> tuple[Array, Array]:
+        positions, limit = np.empty(indices.shape, np.int64), int(size)
+        copy(positions, indices)
+        flags = np.empty(0 if real is None else indices.size, bool)
+        if real is not None:
+            copy(flags.reshape(indices.shape), real)
+        low, high = (0, limit) if check == "length" else (-limit, limit - 1)
+        bad = _positions.locate(positions.reshape(-1), flags, low, high, limit)
+        events.launched("cpu", "locate")
+        if bad >= 0:
+            raise range_error(check, int(positions.flat[bad]), limit)
+        return positions, np.array(True)
+
+    def gather(self, destination: Array, table: Array, positions: Array) -> None:
+        if destination.size:
+            views = merged(lookup_views(*map(in_bytes, (destination, table, positions))))
+            _copies.indexed_copy(walk(views), 0, table.strides[0], True, WORDS[table.itemsize])
+            events.launched("cpu", "indexed_copy")
+
+    def scatter(
+        self, table: Array, positions: Array, values: Array, mode: Literal["distinct", "set", "add"]
+    ) -> None:
+        if not values.size:
+            return
+        source, row, lookup = lookup_views(*map(in_bytes, (values, table, positions)))
+        views = merged([row, source, lookup], keep_order=True)
+        if mode != "add":
+            _copies.indexed_copy(walk(views), table.strides[0], 0, False, WORDS[table.itemsize])
+            events.launched("cpu", "indexed_copy")
+            return
+        if views[2].strides[-1]:
+            views = [view.indexed((..., None)) for view in views]
+        in_floats = table.dtype.kind == "f"
+        kernel = _arithmetic.float_scatter_add if in_floats else _arithmetic.integer_scatter_add
+        kernel(walk(views, type_codes([table.dtype] * 3)), table.strides[0], elements.buffers())
+        events.launched("cpu", "float_scatter_add" if in_floats else "integer_scatter_add")
+
+    def may_overlap(self, a: Array, b: Array) -> bool:
+        return np.may_share_memory(a, b)
+
+
+def _accumulate(
+    operation: Operation, destination: Array, arrays: list[Array], views: list[Layout]
+) -> None:
+    """Sum an operation's results over the axes that the views have after the destination's."""
+    in_floats = any(array.dtype.kind == "f" for array in (destination, *arrays))
+    totals = np.zeros(destination.shape, np.float64 if in_floats else np.int64)
+    shape = views[0].shape
+    strides = totals.strides + (0,) * (len(shape) - totals.ndim)
+    # The last input leads, so that the runs go along its memory.
+    *inputs, into = merged([*views[::-1], Layout(shape, strides, in_bytes(totals).offset)])
+    codes = type_codes(array.dtype for array in (totals, *arrays[::-1]))
+    elements.run(operation, [into, *inputs], codes, accumulates=True)
+    copy(destination, totals)

@@ -1,0 +1,106 @@
+"""The host's half of elements.h, and the elementwise shader."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+import numpy as np
+
+from metalrnn.backend.gpu.array import GpuArray
+from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
+from metalrnn.backend.layout import MAX_AXES, Layout, merged
+from metalrnn.backend.ops import Operand, Operation, any_float, type_codes
+from metalrnn.shaders import Shader, variant
+
+THREADS = 128
+# The elements that one launch may handle: macOS kills a launch that runs for long.
+LAUNCH_WORK = 2**25
+
+_ELEMENTS = 4  # for each thread
+_OPERATIONS = {name: code for code, name in enumerate(get_args(Operation))}
+_IN_OWN_BUFFER, _IN_DESTINATION, _IN_PARAMS = range(3)
+_UNUSED = np.int8(0)
+
+
+def numbers(in_floats: bool) -> str:
+    """The header that defines a shader's arithmetic."""
+    return "floats" if in_floats else "integers"
+
+
+def shader(in_floats: bool) -> Shader:
+    return variant("elementwise", THREADS, NUMBERS=numbers(in_floats), ELEMENTS=_ELEMENTS)
+
+
+def elementwise(
+    runtime: Runtime, operation: Operation, destination: GpuArray, *operands: Operand
+) -> None:
+    size = destination.layout.size
+    if not size:
+        return
+    everything = (destination, *operands, *[_UNUSED] * (3 - len(operands)))
+    codes = type_codes((operand.dtype for operand in everything), as_bits=operation == "where")
+    layouts = merged([layout_of(operand, destination.shape) for operand in everything])
+    params = pack(size, _OPERATIONS[operation]) + pack_shape(layouts[0])
+    for operand, layout, code in zip(everything, layouts, codes, strict=True):
+        params += pack_operand(operand, layout, code, destination)
+    arrays = [destination, *(bound(operand, destination) for operand in everything[1:])]
+    work = THREADS * _ELEMENTS
+    launch(runtime, shader(any_float(codes)), ceil_div(size, work), work, params, arrays)
+
+
+def launch(
+    runtime: Runtime,
+    shader: Shader,
+    groups: int,
+    work: int,
+    params: bytes,
+    arrays: Sequence[GpuArray | None],
+) -> None:
+    """Run groups of `work` elements each, in launches of bounded work.
+
+    The shader's `Params` start with `first_group`, and go on with `params`.
+    """
+    at_once = max(1, LAUNCH_WORK // work)
+    for first in range(0, groups, at_once):
+        runtime.launch(
+            shader, min(at_once, groups - first), first.to_bytes(4, "little") + params, arrays
+        )
+
+
+def layout_of(operand: Operand, shape: tuple[int, ...]) -> Layout:
+    if isinstance(operand, GpuArray):
+        return operand.layout.broadcast(shape)
+    return Layout(shape, (0,) * len(shape), 0)
+
+
+def bound(operand: Operand, destination: GpuArray | None) -> GpuArray | None:
+    """What goes in an operand's buffer slot."""
+    return operand if _place(operand, destination) == _IN_OWN_BUFFER else None
+
+
+def pack_shape(layout: Layout) -> bytes:
+    """A `ShapeN`."""
+    return pack(len(layout.shape), *_innermost_first(layout.shape))
+
+
+def pack_view(layout: Layout) -> bytes:
+    """A `ViewN`."""
+    return pack(layout.offset, *_innermost_first(layout.strides))
+
+
+def pack_operand(
+    operand: Operand, layout: Layout, code: int, destination: GpuArray | None
+) -> bytes:
+    """An `Operand`."""
+    bits = b"" if isinstance(operand, GpuArray) else operand.tobytes()
+    return pack_view(layout) + pack(code, _place(operand, destination)) + bits.ljust(8, b"\0")
+
+
+def _place(operand: Operand, destination: GpuArray | None) -> int:
+    if not isinstance(operand, GpuArray):
+        return _IN_PARAMS
+    shared = destination is not None and operand.buffer is destination.buffer
+    return _IN_DESTINATION if shared else _IN_OWN_BUFFER
+
+
+def _innermost_first(values: tuple[int, ...]) -> tuple[int, ...]:
+    return values[::-1] + (0,) * (MAX_AXES - len(values))
