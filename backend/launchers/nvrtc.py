@@ -1,0 +1,92 @@
+"""Compiles Metal source for NVIDIA GPUs. This needs NVRTC, but neither a GPU nor its driver."""
+
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from metalrnn.backend.errors import DeviceError
+from metalrnn.backend.launchers import translate
+from metalrnn.backend.launchers.cache import cached
+from metalrnn.shaders import Shader
+
+INSTALL = "On Linux with an NVIDIA GPU, run: pip install 'metalrnn[cuda]'"
+
+# Warnings are off because every Metal attribute is unknown here. NVRTC's own cache would start
+# the driver, and a hit in it would leave the assembler's report empty.
+_OPTIONS = ("-std=c++17", "-default-device", "-lineinfo", "-w", "--no-cache")
+
+
+@functools.cache
+def bindings() -> Any:
+    try:
+        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+        nvrtc.nvrtcVersion()  # loads the library
+    except (ImportError, RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
+        raise DeviceError(f"NVRTC cannot be loaded ({reason}). {INSTALL}") from None
+    return nvrtc
+
+
+def cubin(shader: Shader, architecture: int) -> bytes:
+    """The shader's machine code for a compute capability such as 90, from the cache if it is there.
+
+    Its entry point takes `Params` by value, and then a pointer for each slot from 2 on.
+    """
+    code, options = _cuda_source(shader), _options(architecture)
+    inputs = [str(bindings().nvrtcVersion()[1:]), *options, code]
+    return cached("cuda", shader.name, inputs, lambda: _run(shader, code, options)[0]).read_bytes()
+
+
+def resource_report(shader: Shader, architecture: int = 90) -> str:
+    """The assembler's account of a shader's registers, spills and threadgroup memory."""
+    options = [*_options(architecture), "--ptxas-options=-v"]
+    return _run(shader, _cuda_source(shader), options)[1]
+
+
+def _options(architecture: int) -> list[str]:
+    return [f"-arch=sm_{architecture}", *_OPTIONS]
+
+
+def _cuda_source(shader: Shader) -> str:
+    source = shader.source().replace("device uint* stamps", "DroppedStamps stamps")
+    return translate.translate(source, translate.read_text(__package__, "msl_cuda.h"), _entry_point)
+
+
+def _entry_point(kernel: translate.Kernel) -> str:
+    def argument(buffer: translate.BufferArgument) -> str:
+        fixed = {0: "params", 1: "DroppedStamps()"}
+        return fixed.get(buffer.slot) or buffer.from_pointer(f"slot{buffer.slot}")
+
+    buffers = kernel.buffers()
+    slots = range(2, 1 + max(buffer.slot for buffer in buffers))
+    pointers = "".join(f", void* __restrict__ slot{slot}" for slot in slots)
+    # __grid_constant__ lets the kernel index Params in place, rather than in a copy for each thread.
+    return f"""
+extern "C" __global__ void __launch_bounds__({kernel.threads}, 1)
+metal_{kernel.name}(__grid_constant__ {buffers[0].type} params{pointers}) {{
+    const uint thread_index = threadIdx.x, group_index = blockIdx.x;
+    const uint group_size = {kernel.threads}, group_count = gridDim.x;
+    shader::{kernel.name}({kernel.arguments(argument)});
+}}
+"""
+
+
+def _run(shader: Shader, code: str, options: Sequence[str]) -> tuple[bytes, str]:
+    """The machine code and the compiler's log."""
+    nvrtc = bindings()
+    status, program = nvrtc.nvrtcCreateProgram(code.encode(), b"shader.cu", 0, [], [])
+    if status:
+        raise DeviceError(f"device 'cuda' cannot compile kernel {shader.name}: {status!r}")
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            raise DeviceError(f"device 'cuda' cannot compile kernel {shader.name}:\n{text}")
+        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, binary)
+        return bytes(binary), text
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
