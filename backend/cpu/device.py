@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events, memory
-from metalrnn.backend.cpu import copy, gates, ops, rnn
+from metalrnn.backend.cpu import gates, ops, rnn
+from metalrnn.backend.cpu.copy import copy, fill
 from metalrnn.backend.dropout import mask_arguments
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.protocol import DTYPES, DType, LayerSpec
@@ -23,8 +24,8 @@ class CpuDevice:
     name = "cpu"
     dtypes = DTYPES
 
-    copy = staticmethod(copy.copy)
-    fill = staticmethod(copy.fill)
+    copy = staticmethod(copy)
+    fill = staticmethod(fill)
     layer = staticmethod(rnn.layer)
     saved_width = staticmethod(rnn.saved_width)
     estimate_seconds = staticmethod(rnn.estimate_seconds)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from metalrnn.backend.gpu import copy, ops, pointwise, rnn
+from metalrnn.backend.gpu import ops, pointwise, rnn
+from metalrnn.backend.gpu.copy import copy, fill
 from metalrnn.backend.gpu.runtime import Runtime
 from metalrnn.backend.launchers.base import Launcher
 from metalrnn.backend.protocol import DTYPES
@@ -12,8 +13,8 @@ class GpuDevice(Runtime):
     dtypes = DTYPES - {np.dtype(np.float64)}  # Metal has no double
 
     # These take the runtime first, and so serve as methods.
-    copy = copy.copy
-    fill = copy.fill
+    copy = copy
+    fill = fill
     dropout = pointwise.dropout
     lstm_gates = pointwise.lstm_gates
     lstm_gates_backward = pointwise.lstm_gates_backward
