@@ -1,0 +1,1 @@
+"""The asv suite. See docs/performance.md."""

@@ -1,0 +1,191 @@
+"""The comparisons of `metalrnn bench`, as asv benchmarks.
+
+Each comparison of the plan gives two classes, such as `CpuLstmTrainingTime` and
+`CpuLstmTrainingRatio`. What needs a missing device or library is skipped.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import metalrnn as mr
+from metalrnn._bench import cases, plan, probes, suites, trial
+from metalrnn._bench.crew import Crew
+from metalrnn._bench.measure import Meter
+from metalrnn._bench.trial import Job
+
+_TIMEOUT_SECONDS = 300  # with room for a first compile
+
+
+@contextlib.contextmanager
+def _meter() -> Iterator[Meter]:
+    with Crew() as crew:
+        meter = Meter(crew)
+        yield meter
+    if meter.problems:
+        raise RuntimeError("\n".join(meter.problems))
+
+
+def _require(device: str, *conditions: object) -> None:
+    if not all(conditions) or (device != "cpu" and device not in mr.devices()):
+        raise NotImplementedError  # asv's word for a skip
+
+
+def _job(device: str, task: str, case: str, library: plan.Library) -> Job:
+    _require(device, library.can_run(plan.CASES[case]))
+    return Job(library, plan.CASES[case], device, task == "training")
+
+
+def _time(comparison: plan.Comparison) -> type:
+    libraries = {library.name: library for library in comparison.libraries}
+
+    class Time:
+        """One call, by asv's own clock."""
+
+        params = [case.name for case in comparison.cases], list(libraries)
+        param_names = "shape", "library"
+        timeout = _TIMEOUT_SECONDS
+
+        def setup(self, case: str, library: str) -> None:
+            ready = trial.build(_job(comparison.device, comparison.task, case, libraries[library]))
+            self.call, self.settings = ready.call, contextlib.ExitStack()
+            self.settings.enter_context(ready.settings())
+            self.call()
+
+        def teardown(self, case: str, library: str) -> None:
+            self.settings.close()
+
+        def time_call(self, case: str, library: str) -> None:
+            self.call()
+
+    return Time
+
+
+def _ratio(comparison: plan.Comparison) -> type:
+    ratios = {ratio.name: ratio for ratio in comparison.ratios}
+    selection = suites.Selection(comparison.device)
+
+    class Ratio:
+        """A peer's time over ours, with the two taking turns."""
+
+        params = [case.name for case in comparison.cases], list(ratios)
+        param_names = "shape", "ratio"
+        timeout, unit = _TIMEOUT_SECONDS, "ratio"
+
+        def setup(self, case: str, ratio: str) -> None:
+            ours = _job(comparison.device, comparison.task, case, ratios[ratio].ours)
+            peers = selection.jobs(ratios[ratio].peers, ours.case, comparison.task)
+            _require(comparison.device, peers)
+            self.jobs = [ours, *peers]
+
+        def track_ratio(self, case: str, ratio: str) -> float:
+            with _meter() as meter:
+                rows = suites.compare(comparison, self.jobs, meter)
+            return rows[case][ratio].value
+
+    return Ratio
+
+
+def _memory(device: str, task: plan.Task) -> type:
+    libraries = {library.name: library for library in plan.WEIGHED[device][task]}
+
+    class Memory:
+        """What one call adds. asv's `peakmem_` would count the library's own code as well."""
+
+        params = [case.name for case in plan.weighed_cases(device)], list(libraries)
+        param_names = "shape", "library"
+        timeout, unit = _TIMEOUT_SECONDS, "bytes"
+
+        def setup(self, case: str, library: str) -> None:
+            self.job = _job(device, task, case, libraries[library])
+
+        def track_peak(self, case: str, library: str) -> int:
+            with _meter() as meter:
+                peaks = meter.peak_bytes([self.job])
+            return peaks[self.job]
+
+    return Memory
+
+
+def _publish(benchmark: type, *words: str) -> None:
+    name = re.sub(r"\W", "", " ".join([*words, benchmark.__name__]).title())
+    benchmark.__name__ = benchmark.__qualname__ = name
+    globals()[name] = benchmark
+
+
+for _comparison in plan.COMPARISONS:
+    if _comparison.device != "emulator":
+        _words = _comparison.device, _comparison.subject, _comparison.task
+        _publish(_ratio(_comparison), *_words)
+        if _comparison.suite != "load":  # its thread count is a setting of the worker's process
+            _publish(_time(_comparison), *_words)
+for _device in plan.WEIGHED:
+    for _task in plan.TASKS:
+        _publish(_memory(_device, _task), _device, "LSTM", _task)
+
+
+class CpuShareOfPeak:
+    params = [case.name for case in cases.BATCHED], plan.TASKS
+    param_names = "shape", "task"
+    timeout, unit = _TIMEOUT_SECONDS, "share"
+
+    def track_share(self, case: str, task: str) -> float:
+        job = _job("cpu", task, case, plan.METALRNN)
+        with _meter() as meter:
+            seconds, peak = meter.seconds([job]), meter.peak_flops
+        return job.case.flops(job.training) / seconds[job] / peak
+
+
+class CpuTenfold:
+    params = [case.name for case in cases.TENFOLD], plan.TASKS, ["time", "memory"]
+    param_names = "shape", "task", "measure"
+    timeout, unit = _TIMEOUT_SECONDS, "ratio"
+
+    def setup_cache(self) -> Any:
+        with _meter() as meter:
+            return {task: suites.scaling("cpu", task, meter) for task in plan.TASKS}
+
+    def track_growth(self, tables: Any, case: str, task: str, measure: str) -> float:
+        return float(tables[task][case][f"growth of {measure}"].value)
+
+
+class Startup:
+    params = plan.SUITES["startup"], plan.TASKS
+    param_names = "device", "task"
+    timeout, unit = _TIMEOUT_SECONDS, "seconds"
+
+    def setup(self, device: str, task: str) -> None:
+        _require(device)
+
+    def track_first_process(self, device: str, task: str) -> float:
+        return probes.startup(device, task == "training")[0]
+
+    def track_second_process(self, device: str, task: str) -> float:
+        return probes.startup(device, task == "training")[1]
+
+
+def _probe(probe: Callable[[], float]) -> float:
+    with Crew() as crew:
+        return crew.call("steadiness", probe)
+
+
+class CpuMemoryOverCalls:
+    timeout, unit = _TIMEOUT_SECONDS, "bytes"
+
+    def track_growth(self) -> float:
+        return _probe(probes.growth_over_calls)
+
+
+class CpuIdle:
+    timeout, unit = _TIMEOUT_SECONDS, "cores"
+
+    def track_load(self) -> float:
+        return _probe(probes.idle_load)
+
+
+class CpuInterrupt:
+    timeout, unit = _TIMEOUT_SECONDS, "seconds"
+
+    def track_latency(self) -> float:
+        return _probe(probes.interrupt_latency)

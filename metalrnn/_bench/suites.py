@@ -1,0 +1,134 @@
+"""Carries out the plan: from a choice of suites to tables of figures."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from metalrnn._bench import cases, plan, probes
+from metalrnn._bench.cases import Case
+from metalrnn._bench.measure import Meter
+from metalrnn._bench.plan import Comparison, Library, Task
+from metalrnn._bench.report import Figure, Row
+from metalrnn._bench.trial import Job
+
+
+@dataclass(frozen=True)
+class Selection:
+    device: str
+    suites: tuple[str, ...] = ("shapes",)
+    tasks: tuple[Task, ...] = plan.TASKS
+    shapes: tuple[Case, ...] = ()  # none for all
+    libraries: tuple[str, ...] = ()  # none for all
+
+    def cases(self, offered: tuple[Case, ...], suite: str) -> list[Case]:
+        """Those of a suite's cases that were asked for, and shapes given by their sizes."""
+        own = suite in ("shapes", "memory")
+        chosen = [c for c in self.shapes if c in offered or (own and c.name not in plan.CASES)]
+        return chosen if self.shapes else list(offered)
+
+    def jobs(self, libraries: Iterable[Library], case: Case, task: Task) -> list[Job]:
+        return [
+            Job(library, case, self.device, task == "training")
+            for library in libraries
+            if library.can_run(case) and (not self.libraries or library.name in self.libraries)
+        ]
+
+
+class Step(NamedTuple):
+    """A piece of work that gives some rows of a table."""
+
+    suite: str
+    title: str
+    measure: Callable[[Meter], dict[str, Row]]
+
+
+def steps(selection: Selection) -> Iterator[Step]:
+    for suite in selection.suites:
+        for comparison in plan.COMPARISONS:
+            if comparison[:2] == (suite, selection.device) and comparison.task in selection.tasks:
+                title = f"{comparison.subject}, {comparison.task}"
+                for case in selection.cases(comparison.cases, suite):
+                    if jobs := selection.jobs(comparison.libraries, case, comparison.task):
+                        yield Step(suite, title, functools.partial(compare, comparison, jobs))
+        if suite == "load":
+            yield Step(suite, "Steadiness", steadiness)
+        for task in selection.tasks:
+            yield from _task_steps(selection, suite, task)
+
+
+def _task_steps(selection: Selection, suite: str, task: Task) -> Iterator[Step]:
+    device = selection.device
+    if suite == "memory":
+        for case in selection.cases(plan.weighed_cases(device), suite):
+            if jobs := selection.jobs(plan.WEIGHED[device][task], case, task):
+                yield Step(suite, f"Peak memory, {task}", functools.partial(weigh, jobs))
+    elif suite == "scaling":
+        yield Step(suite, f"Ten times the work, {task}", functools.partial(scaling, device, task))
+    elif suite == "startup":
+        yield Step(suite, "From start to first result", functools.partial(startup, device, task))
+
+
+def compare(comparison: Comparison, jobs: list[Job], meter: Meter) -> dict[str, Row]:
+    """The times of some libraries on one case, and the ratios that they give."""
+    case = jobs[0].case
+    seconds = {job.library: time for job, time in meter.seconds(jobs).items()}
+    row = {library.name: Figure(time, "seconds") for library, time in seconds.items()}
+    for ratio in comparison.ratios:
+        peers = [seconds[peer] for peer in ratio.peers if peer in seconds]
+        if peers and ratio.ours in seconds:
+            quotient = min(peers) / seconds[ratio.ours]
+            row[ratio.name] = Figure(
+                quotient, "factor" if comparison.suite == "load" else "speedup"
+            )
+    ours = [library for library in (plan.METALRNN, plan.MODULE) if library in seconds]
+    if comparison[:2] == ("shapes", "cpu") and case in cases.BATCHED and ours:
+        flops = case.flops(comparison.task == "training") / seconds[ours[0]]
+        row[f"{ours[0].name} / FMA peak"] = Figure(flops / meter.peak_flops, "share")
+    return {case.name: row}
+
+
+def weigh(jobs: list[Job], meter: Meter) -> dict[str, Row]:
+    case, peaks = jobs[0].case, meter.peak_bytes(jobs)
+    row = {job.library.name: Figure(peak, "bytes") for job, peak in peaks.items()}
+    if case in cases.TENFOLD:  # elsewhere, the weights' share would blur it
+        for job, peak in peaks.items():
+            floats = peak / 4 / (case.T * case.B * case.H)
+            row[f"{job.library.name}, floats a unit"] = Figure(floats, "number")
+    return {case.name: row}
+
+
+def scaling(device: str, task: Task, meter: Meter) -> dict[str, Row]:
+    shapes = (cases.FORECAST, *cases.TENFOLD)
+    jobs = [Job(plan.METALRNN, case, device, task == "training") for case in shapes]
+    seconds, peaks = meter.seconds(jobs), meter.peak_bytes(jobs)
+    if len(seconds) + len(peaks) < 2 * len(jobs):
+        return {}
+    return {
+        job.case.name: {
+            "time": Figure(seconds[job], "seconds"),
+            "memory": Figure(peaks[job], "bytes"),
+            "growth of time": Figure(seconds[job] / seconds[jobs[0]], "factor"),
+            "growth of memory": Figure(peaks[job] / peaks[jobs[0]], "factor"),
+        }
+        for job in jobs
+    }
+
+
+def startup(device: str, task: Task, meter: Meter) -> dict[str, Row]:
+    meter.doing("compiling into an empty cache")
+    first, second = (Figure(s, "seconds") for s in probes.startup(device, task == "training"))
+    return {task: {"first process": first, "second process": second}}
+
+
+def steadiness(meter: Meter) -> dict[str, Row]:
+    meter.doing("probing")
+    run = functools.partial(meter.crew.call, "steadiness")
+    figures = {
+        f"memory gained over {probes.CALLS:,} calls": Figure(
+            run(probes.growth_over_calls), "bytes"
+        ),
+        "share of a core used while idle": Figure(run(probes.idle_load), "share"),
+        "from Ctrl-C to KeyboardInterrupt": Figure(run(probes.interrupt_latency), "seconds"),
+    }
+    return {name: {"mr": figure} for name, figure in figures.items()}
