@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import psutil
 import pytest
 
@@ -79,7 +80,7 @@ def test_no_worker_outlives_its_parent(how):
 
 
 def weigh_after_a_higher_peak():
-    b"x" * 60_000_000
+    np.ones(60_000_000, np.uint8)
     return memory.resident_growth(lambda: b"x" * 20_000_000), memory.resident_growth(list)
 
 

@@ -1,0 +1,103 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import asv
+import pytest
+from click.testing import CliRunner
+
+from benchmarks import page
+from metalrnn._bench import plan, suites
+from metalrnn._bench.crew import environment
+from metalrnn._bench.report import Figure, Report, Table
+from metalrnn._cli import main
+
+ROOT = Path(__file__).parents[2]
+QUICK = ["--shape", "4,3,5,6", "--task", "inference", "--rounds", "1"]
+
+
+def bench(*arguments):
+    return CliRunner().invoke(main, ["bench", "--device", "cpu", *arguments])
+
+
+def test_json_holds_times_ratios_and_memory():
+    choice = ["--library", "mr", "--library", "ORT", "--suite", "shapes", "--suite", "memory"]
+    result = bench(*QUICK, *choice, "--json")
+    assert result.exit_code == 0, result.output
+    times, memory = (table.rows["4,3,5,6"] for table in Report.from_json(result.stdout).tables)
+    assert times["best peer / mr"].value == times["ORT"].value / times["mr"].value
+    assert {name: figure.unit for name, figure in memory.items()} == {"mr": "bytes", "ORT": "bytes"}
+
+
+def test_works_with_no_peer_installed(monkeypatch):
+    monkeypatch.setattr(plan, "find_spec", lambda module: None)
+    result = bench(*QUICK)
+    assert result.exit_code == 0, result.output
+    header, _, row = [line for line in result.stdout.splitlines() if line.startswith("|")]
+    assert header.split() == ["|", "|", "mr", "|"] and "4,3,5,6" in row
+
+
+def test_a_library_that_fails_is_a_finding():
+    result = bench("--shape", f"1,1,1,{10**9}", "--task", "inference", "--library", "mr")
+    assert result.exit_code == 1 and "Problem: mr" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["--shape", "4,0,5,6"], "expected T,B,I,H"),
+        (["--shape", "4,3,5,6,1,3"], "expected T,B,I,H"),
+        (["--shape", "tagegr"], "tagger"),
+        (["--suite", "gemm"], "has no suite 'gemm'"),
+        (["--library", "cuDNN"], "nothing to measure"),
+        (["--device", "tpu"], "got 'tpu'"),
+    ],
+)
+def test_wrong_usage_gets_a_message(arguments, message):
+    result = bench(*arguments)
+    assert result.exit_code == 2 and message in result.stderr
+
+
+def test_every_suite_has_work_on_each_of_its_devices():
+    for suite, devices in plan.SUITES.items():
+        for device in devices:
+            assert list(suites.steps(suites.Selection(device, (suite,)))), (suite, device)
+
+
+def test_the_page_is_rewritten_from_results(tmp_path):
+    rows = {
+        "one": {"mr": Figure(4.2e-6, "seconds"), "torch / mr": Figure(8.0, "speedup")},
+        "two": {"mr": Figure(0.0123, "seconds"), "torch / mr": Figure(0.5, "speedup")},
+    }
+    report = Report("cpu", {"Host": "an abacus"}, [Table("shapes", "LSTM, inference", rows)])
+    (tmp_path / "cpu.json").write_text(report.to_json())
+    target = Path(shutil.copy(ROOT / "docs" / "performance.md", tmp_path))
+    method = target.read_text().partition("<!-- end of figures -->")[2]
+    for _ in range(2):
+        result = CliRunner().invoke(page.main, [str(tmp_path / "cpu.json"), "--page", str(target)])
+        assert result.exit_code == 0, result.output
+    text = target.read_text()
+    assert text.count("an abacus") == 1 and method and text.endswith(method)
+    assert "`torch / mr`: two\n" in text
+    words = " ".join(text.split())
+    assert (
+        "| one | 4.2 µs | 8.00x | | two | 12.3 ms | 0.50x | | geometric mean | | 2.00x |" in words
+    )
+    assert (tmp_path / "performance.png").stat().st_size > 0
+
+
+@pytest.mark.parametrize("text", ["", "[]", json.dumps({"format": 99})])
+def test_other_files_are_refused_as_results(tmp_path, text):
+    (tmp_path / "a.json").write_text(text)
+    result = CliRunner().invoke(page.main, [str(tmp_path / "a.json")])
+    assert result.exit_code == 2 and "is not from" in result.stderr
+
+
+def test_asv_accepts_the_suite(tmp_path):
+    """`asv check` itself wants a git checkout; this is the process that it starts."""
+    script = Path(asv.__file__).with_name("benchmark.py")
+    command = [sys.executable, script, "check", ROOT / "benchmarks"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
