@@ -61,7 +61,7 @@ def _entry_point(kernel: translate.Kernel) -> str:
     buffers = kernel.buffers()
     slots = range(2, 1 + max(buffer.slot for buffer in buffers))
     pointers = "".join(f", void* __restrict__ slot{slot}" for slot in slots)
-    # __grid_constant__ lets the kernel index Params in place, rather than in a copy for each thread.
+    # __grid_constant__ lets the kernel index Params in place, not in a copy for each thread.
     return f"""
 extern "C" __global__ void __launch_bounds__({kernel.threads}, 1)
 metal_{kernel.name}(__grid_constant__ {buffers[0].type} params{pointers}) {{
