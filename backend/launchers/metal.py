@@ -92,7 +92,7 @@ class MetalLauncher:
         except self._error as error:
             message = f"kernel {shader.name} failed on device {self.name!r}: {error}"
             raise DeviceError(message) from None
-        self._check_stamps(shader, stamps)
+        check_stamps(self.name, shader, stamps)
 
     def launch_each(
         self,
@@ -140,21 +140,22 @@ class MetalLauncher:
                 stacklevel=2,
             )
 
-    def _check_stamps(self, shader: Shader, stamps: NDArray[np.uint32]) -> None:
-        """metalcompute takes every launch for a success. See shaders/launch.h."""
-        granted, groups = int(stamps[0]), len(stamps) - 1
-        if granted not in (0, shader.threads):
-            raise DeviceError(
-                f"kernel {shader.name} needs threadgroups of {shader.threads} threads, "
-                f"but device {self.name!r} granted {granted}"
-            )
-        finished = np.count_nonzero(stamps[1:])
-        if finished != groups:
-            raise DeviceError(
-                f"kernel {shader.name} did not finish on device {self.name!r}: {finished} of its "
-                f"{groups} threadgroups reached their end. The GPU dropped or killed the launch, "
-                "as it does after a fault, when memory is short, or when a kernel runs too long"
-            )
+
+def check_stamps(device: str, shader: Shader, stamps: NDArray[np.uint32]) -> None:
+    """Raise unless the launch ran to its end in groups of its own size. See shaders/launch.h."""
+    granted, groups = int(stamps[0]), len(stamps) - 1
+    if granted not in (0, shader.threads):
+        raise DeviceError(
+            f"kernel {shader.name} needs threadgroups of {shader.threads} threads, "
+            f"but device {device!r} granted {granted}"
+        )
+    finished = np.count_nonzero(stamps[1:])
+    if finished != groups:
+        raise DeviceError(
+            f"kernel {shader.name} did not finish on device {device!r}: {finished} of its "
+            f"{groups} threadgroups reached their end. The GPU dropped or killed the launch, "
+            "as it does after a fault, when memory is short, or when a kernel runs too long"
+        )
 
 
 def open_launcher() -> Launcher:
