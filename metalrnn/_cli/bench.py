@@ -12,6 +12,7 @@ from metalrnn._bench.crew import Crew, WorkerError
 from metalrnn._bench.measure import ROUNDS, Meter
 from metalrnn._bench.report import Report, Table
 from metalrnn._cli._common import Unusable, open_device
+from metalrnn.backend import memory
 
 _LEGEND = "mr is metalrnn, mt is metalrnn.torch. A ratio above 1 means that we are faster."
 
@@ -25,6 +26,10 @@ def _parse_shape(text: str) -> Case:
             f"got {text!r}"
         )
     T, B, I, H, layers, directions = [*map(int, text.split(",")), 1, 1][:6]
+    # All libraries hold the case at once, each with its weights, activations and gradients.
+    floats = layers * directions * (4 * H * (I + 2 * H) + T * B * (I + 4 * H))
+    if (nbytes := 16 * 4 * floats) > memory.PHYSICAL_BYTES:
+        raise click.BadParameter(str(memory.too_large(f"comparing on {text}", nbytes)))
     return Case(text, T, B, I, H, layers, directions)
 
 

@@ -10,7 +10,6 @@ from click.testing import CliRunner
 
 from benchmarks import page
 from metalrnn._bench import plan, suites
-from metalrnn._bench.crew import environment
 from metalrnn._bench.report import Figure, Report, Table
 from metalrnn._cli import main
 
@@ -39,9 +38,12 @@ def test_works_with_no_peer_installed(monkeypatch):
     assert header.split() == ["|", "|", "mr", "|"] and "4,3,5,6" in row
 
 
-def test_a_library_that_fails_is_a_finding():
-    result = bench("--shape", f"1,1,1,{10**9}", "--task", "inference", "--library", "mr")
-    assert result.exit_code == 1 and "Problem: mr" in result.stderr
+def test_a_library_that_fails_is_a_finding(monkeypatch):
+    broken = plan.Ratio("", plan.METALRNN._replace(builder="with_metalrnn:absent"), ())
+    monkeypatch.setattr(plan, "COMPARISONS", [plan.COMPARISONS[0]._replace(ratios=(broken,))])
+    result = bench(*QUICK)
+    assert result.exit_code == 1
+    assert "Problem: mr, 4,3,5,6, inference: AttributeError" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -49,6 +51,7 @@ def test_a_library_that_fails_is_a_finding():
     [
         (["--shape", "4,0,5,6"], "expected T,B,I,H"),
         (["--shape", "4,3,5,6,1,3"], "expected T,B,I,H"),
+        (["--shape", f"1,1,1,{10**9}"], "past the limit of this machine's memory"),
         (["--shape", "tagegr"], "tagger"),
         (["--suite", "gemm"], "has no suite 'gemm'"),
         (["--library", "cuDNN"], "nothing to measure"),
@@ -95,9 +98,9 @@ def test_other_files_are_refused_as_results(tmp_path, text):
     assert result.exit_code == 2 and "is not from" in result.stderr
 
 
-def test_asv_accepts_the_suite(tmp_path):
+def test_asv_accepts_the_suite():
     """`asv check` itself wants a git checkout; this is the process that it starts."""
     script = Path(asv.__file__).with_name("benchmark.py")
     command = [sys.executable, script, "check", ROOT / "benchmarks"]
-    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
