@@ -1,14 +1,12 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
-import asv
 import pytest
+from asv_runner.discovery import disc_benchmarks
 from click.testing import CliRunner
 
-from benchmarks import page
+from benchmarks import page, rnn
 from metalrnn._bench import plan, suites
 from metalrnn._bench.report import Figure, Report, Table
 from metalrnn._cli import main
@@ -98,9 +96,16 @@ def test_other_files_are_refused_as_results(tmp_path, text):
     assert result.exit_code == 2 and "is not from" in result.stderr
 
 
-def test_asv_accepts_the_suite():
-    """`asv check` itself wants a git checkout; this is the process that it starts."""
-    script = Path(asv.__file__).with_name("benchmark.py")
-    command = [sys.executable, script, "check", ROOT / "benchmarks"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_asv_accepts_every_benchmark():
+    found = {benchmark.name: benchmark for benchmark in disc_benchmarks(str(ROOT / "benchmarks"))}
+    assert {"rnn.CpuLstmTrainingRatio.track_ratio", "rnn.CudaLstmInferenceTime.time_call"} < {
+        *found
+    }
+    assert all(benchmark.check(ROOT) for benchmark in found.values())
+
+
+def test_asv_tracks_a_measure():
+    benchmark = rnn.CpuLstmInferenceMemory()
+    benchmark.setup("forecast", "mr")
+    output_bytes = 4 * 365 * 64 * 64
+    assert benchmark.track_peak("forecast", "mr") > 0.8 * output_bytes
