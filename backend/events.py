@@ -45,6 +45,10 @@ def profile() -> Iterator[Profile]:
             _active.remove(counts)
 
 
+def is_profiling() -> bool:
+    return bool(_active)
+
+
 def launched(device: str, kernel: str) -> None:
     if _active:
         with _lock:

@@ -6,6 +6,11 @@ from contextvars import ContextVar
 
 _preferred: ContextVar[frozenset[str]] = ContextVar("preferred", default=frozenset())
 
+# Not kernels, but they can be preferred too. They make small calls on a GPU take the paths of huge
+# ones: work cut into several launches, which changes no bit, and sums cut into several blocks.
+SHORT_LAUNCHES = "short launches"
+SHORT_SUMS = "short sums"
+
 # The names in force. Whatever caches a choice of kernel must key on them.
 preferred = _preferred.get
 

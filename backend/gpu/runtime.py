@@ -1,8 +1,9 @@
 """Memory and launches on any launcher: what the modules that pick shaders build on."""
 
+import copy
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 
 from metalrnn.backend import events
 from metalrnn.backend.gpu.array import GpuArray
-from metalrnn.backend.launchers.base import Launcher, Program
+from metalrnn.backend.gpu.choice import Chooser
+from metalrnn.backend.gpu.hardware import Hardware
+from metalrnn.backend.launchers.base import Buffer, Launcher, Program
 from metalrnn.backend.layout import Layout, contiguous
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
@@ -29,6 +32,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
 class Runtime:
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
@@ -36,7 +43,16 @@ class Runtime:
         self.description = launcher.description
         # Run before every read: they raise the errors that kernels could only flag.
         self.before_read: list[Callable[[], None]] = []
+        self.hardware = Hardware.of(launcher)
+        self.chooser = Chooser(launcher.name, launcher.description)
         self._programs: dict[Shader, Program] = {}
+        self._counted = True
+
+    def aside(self) -> "Runtime":
+        """The same device, for checks of our own: their launches and reads are not the user's."""
+        twin = copy.copy(self)
+        twin.before_read, twin._counted = [], False
+        return twin
 
     def program(self, shader: Shader) -> Program:
         """The compiled shader, built on first use."""
@@ -52,7 +68,26 @@ class Runtime:
         """Launch on the arrays' whole buffers: their offsets and strides travel in `params`."""
         buffers = [None if array is None else array.buffer for array in arrays]
         self.launcher.launch(self.program(shader), groups, params, buffers)
-        events.launched(self.name, shader.name)
+        if self._counted:
+            events.launched(self.name, shader.name)
+
+    def launch_each(
+        self,
+        shader: Shader,
+        launches: Iterable[tuple[int, bytes]],
+        buffers: Sequence[Buffer | None],
+    ) -> None:
+        """One launch for each (groups, params), all on the same buffers."""
+        if self._counted and events.is_profiling():
+            launches = self._counting(shader, launches)
+        self.launcher.launch_each(self.program(shader), launches, buffers)
+
+    def _counting(
+        self, shader: Shader, launches: Iterable[tuple[int, bytes]]
+    ) -> Iterator[tuple[int, bytes]]:
+        for launch in launches:
+            yield launch
+            events.launched(self.name, shader.name)
 
     def check_array(self, shape: tuple[int, ...], dtype: DType, what: str = "an array") -> int:
         """The bytes of an array, or a refusal if it is past the device's limits."""
@@ -84,7 +119,8 @@ class Runtime:
         """Read the bytes that the view spans, and lay the same view over them."""
         for check in self.before_read:
             check()
-        events.read_back()
+        if self._counted:
+            events.read_back()
         layout, width = array.layout, array.dtype.itemsize
         low, high = layout.span()
         if low == high:

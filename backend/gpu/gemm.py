@@ -1,0 +1,134 @@
+"""Tiled matrix products: the tile shapes of gemm.h, what they cost, and a plain `matmul`."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from metalrnn.backend import accuracy
+from metalrnn.backend.gpu.array import GpuArray
+from metalrnn.backend.gpu.choice import size_class
+from metalrnn.backend.gpu.hardware import Hardware
+from metalrnn.backend.gpu.jobs import Job, job
+from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
+from metalrnn.backend.preference import SHORT_SUMS, preferred, preferring
+from metalrnn.shaders import Shader, variant
+
+FLOAT32 = np.dtype(np.float32)
+MAX_DEPTH = 32  # every tile's depth divides this, and so must a block of terms
+_BLOCK = 2048  # the terms that `matmul` adds up before it starts a new sum
+
+
+class Tile(NamedTuple):
+    M: int
+    N: int
+    depth: int
+    threads: int
+    across: int
+    core: str
+    efficiency: float  # the share of a core's multiply-adds that it keeps busy
+
+
+TILES = [
+    Tile(32, 32, 32, 64, 8, "scalar", 0.3),
+    Tile(64, 64, 16, 256, 16, "scalar", 0.45),
+    Tile(128, 128, 8, 256, 16, "scalar", 0.65),
+    Tile(64, 64, 16, 128, 16, "simdgroup", 0.7),
+]
+
+
+class Gemm(NamedTuple):
+    """A kernel that is built on gemm.h, with one tile shape."""
+
+    shader: Shader
+    tile: Tile
+
+    @property
+    def portable(self) -> bool:
+        return self.tile.core == "scalar"
+
+    def tiles(self, M: int, N: int) -> int:
+        return ceil_div(M, self.tile.M) * ceil_div(N, self.tile.N)
+
+    def seconds(self, hardware: Hardware, tiles: int, K: int) -> float:
+        tile = self.tile
+        efficiency = tile.efficiency
+        # Only Apple GPUs have the matrix instructions. They also have only 128 registers a thread.
+        if not self.portable if not hardware.is_apple else tile.M * tile.N > 32 * tile.threads:
+            efficiency /= 2
+        panels = ceil_div(K, tile.depth) + 2  # starting and finishing cost about one each
+        fmas = panels * tile.depth * tile.M * tile.N / efficiency
+        loaded = 4 * panels * tile.depth * (tile.M + tile.N)
+        return max(hardware.seconds(tiles, fmas, loaded), panels * hardware.latency)
+
+
+def kernels(entry: str) -> list[Gemm]:
+    return [Gemm(_shader(entry, tile), tile) for tile in TILES]
+
+
+def problem(entry: str, M: int, N: int, K: int) -> str:
+    """The class of a product, by the size of its result and the length of its sums."""
+    return f"{entry} M*N<={size_class(M * N, 4)} K<={size_class(K, 8)}"
+
+
+def choose(
+    runtime: Runtime,
+    entry: str,
+    sizes: tuple[int, int, int],
+    seconds: Callable[[Gemm], float],
+    check: Callable[[Gemm], str | None],
+) -> Gemm:
+    estimates = {gemm: seconds(gemm) for gemm in kernels(entry)}
+    return runtime.chooser.choose(problem(entry, *sizes), estimates, check)
+
+
+def variants() -> list[Shader]:
+    return [gemm.shader for gemm in kernels("matmul")]
+
+
+def matmul(runtime: Runtime, out: GpuArray, a: GpuArray, b: GpuArray) -> None:
+    """out = a @ b in float32, for matrices or equal batches of them. `out` is contiguous."""
+    *batch, M, N = out.shape
+    if out.layout.size:
+        sizes = batch[0] if batch else 1, M, N, a.shape[-1]
+        product, params = _plan(runtime, *sizes, preferred(), runtime.chooser.revision)
+        params += pack(*_view3(a), *_view3(b), out.layout.offset)
+        product.run(runtime, params, (a.buffer, b.buffer, out.buffer))
+
+
+def matmul_failure(runtime: Runtime, gemm: Gemm) -> str | None:
+    """What is wrong with a variant's product of random matrices, or None."""
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((131, 44), FLOAT32), rng.standard_normal((44, 133), FLOAT32)
+    out = runtime.empty((131, 133), FLOAT32)
+    with preferring(gemm.shader.name):
+        matmul(runtime, out, runtime.upload(a, FLOAT32), runtime.upload(b, FLOAT32))
+    miss = accuracy.error(runtime.download(out), a.astype(np.float64) @ b)
+    return None if miss <= accuracy.TOLERANCE[FLOAT32] else f"its product is off by {miss:.2g}"
+
+
+@functools.lru_cache(256)
+def _plan(runtime: Runtime, batch: int, M: int, N: int, K: int, *_: object) -> tuple[Job, bytes]:
+    """The further arguments are all else that the choice of kernel depends on."""
+
+    def seconds(gemm: Gemm, terms: int = K) -> float:
+        return gemm.seconds(runtime.hardware, batch * gemm.tiles(M, N), terms)
+
+    def check(gemm: Gemm) -> str | None:
+        return matmul_failure(runtime.aside(), gemm)
+
+    gemm = choose(runtime, "matmul", (batch * M, N, K), seconds, check)
+    block = MAX_DEPTH if SHORT_SUMS in preferred() else _BLOCK
+    groups, blocks = range(batch * gemm.tiles(M, N)), range(max(1, ceil_div(K, block)))
+    return job(gemm.shader, groups, seconds(gemm, min(K, block)), blocks), pack(M, N, K, block)
+
+
+def _shader(entry: str, tile: Tile) -> Shader:
+    shape = {"TILE_M": tile.M, "TILE_N": tile.N, "DEPTH": tile.depth, "ACROSS": tile.across}
+    return variant(entry, tile.threads, CORE=tile.core, **shape)
+
+
+def _view3(array: GpuArray) -> tuple[int, ...]:
+    strides = array.layout.strides
+    return (array.layout.offset, *(0,) * (3 - len(strides)), *strides)

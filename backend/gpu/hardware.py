@@ -1,0 +1,30 @@
+"""The few figures that the cost models know about a GPU. They rank kernels and size launches."""
+
+from typing import NamedTuple
+
+from metalrnn.backend.launchers.base import Launcher
+
+
+class Hardware(NamedTuple):
+    is_apple: bool
+    cores: int
+    launch_seconds: float
+    fma_rate: float  # multiply-adds a second, on one core
+    core_bandwidth: float  # bytes a second from the shared cache, for one core alone
+    bandwidth: float  # the same for all cores together
+    core_cache: float  # bytes of a repeated read that stay in the core
+    latency: float  # seconds for a read from device memory and a barrier
+    copy_bandwidth: float  # bytes a second between host arrays and buffers
+
+    @staticmethod
+    def of(launcher: Launcher) -> "Hardware":
+        known = launcher.is_apple, launcher.cores, launcher.launch_seconds
+        if launcher.is_apple:  # published figures for the M1, the slowest
+            return Hardware(*known, 160e9, 41e9, launcher.cores * 20e9, 0, 0.6e-6, 10e9)
+        return Hardware(*known, 240e9, 120e9, launcher.cores * 42e9, 200e3, 0.4e-6, 8e9)  # an H100
+
+    def seconds(self, groups: int, fmas: float, loaded_bytes: float) -> float:
+        """The time for `groups` groups that each do that much, if there is no latency to wait for."""
+        waves = -(-groups // self.cores)
+        on_a_core = waves * max(fmas / self.fma_rate, loaded_bytes / self.core_bandwidth)
+        return max(on_a_core, groups * loaded_bytes / self.bandwidth)

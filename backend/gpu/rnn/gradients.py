@@ -1,0 +1,155 @@
+"""Plans the products that follow the backward time loop: rnn_gradients and sum_splits."""
+
+import math
+from itertools import accumulate
+from typing import NamedTuple
+
+from metalrnn.backend.gpu.gemm import MAX_DEPTH, Gemm
+from metalrnn.backend.gpu.hardware import Hardware
+from metalrnn.backend.gpu.jobs import Job, job
+from metalrnn.backend.gpu.runtime import ceil_div, pack, round_up
+from metalrnn.backend.preference import SHORT_SUMS, preferred
+from metalrnn.backend.protocol import LayerSpec, Weights
+from metalrnn.shaders import variant
+
+SUM_SPLITS = variant("sum_splits", 256)
+
+_MAX_BLOCK = 512  # rows in one running sum: its error grows with their number
+_MIN_BLOCK = 64
+_KINDS = ("bias", "weight_ih", "weight_hh", "weight_hr")  # in the shader's order
+
+
+class Wanted(NamedTuple):
+    """The gradients to compute."""
+
+    x: bool
+    weights: tuple[bool, ...]  # the fields of each direction's `Weights`, one after another
+
+
+class Split(NamedTuple):
+    """How the T*B rows are dealt out."""
+
+    splits: int
+    rounds: int
+    block: int
+
+
+class GradientsPlan(NamedTuple):
+    products: list[Job]
+    params: bytes  # rnn_gradients', from `block` to `first_sum`
+    partial_size: int
+    sum_groups: int  # 0 if no parameter's gradient is wanted
+    sum_params: bytes  # sum_splits', but for the offsets
+
+
+def seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> float:
+    """The estimated time for all gradients."""
+    split = _split(hardware, gemm, spec, rows)
+    return split.rounds * _round_seconds(hardware, gemm, spec, split) + _x_seconds(
+        hardware, gemm, spec, rows
+    )
+
+
+def plan(
+    hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int, wanted: Wanted
+) -> GradientsPlan:
+    fields = Weights._fields * spec.directions
+    kinds = {_kind(field) for field, want in zip(fields, wanted.weights, strict=True) if want}
+    shapes = {kind: shape for kind, shape in _shapes(spec).items() if kind in kinds}
+    jobs = [_jobs(gemm, kind, *shapes[kind]) if kind in kinds else 0 for kind in _KINDS]
+    sizes = [_size(kind, *shapes[kind]) if kind in kinds else 0 for kind in _KINDS]
+    first_sum = [0, *accumulate(sizes)]
+    split = _split(hardware, gemm, spec, rows)
+
+    summing = range(split.splits * spec.directions * sum(jobs))
+    x_tiles = gemm.tiles(rows, spec.input_size) if wanted.x else 0
+    round_seconds = _round_seconds(hardware, gemm, spec, split)
+    x_seconds = _x_seconds(hardware, gemm, spec, rows)
+    rounds, everything = range(split.rounds), range(len(summing) + x_tiles)
+    products = []
+    if everything:
+        products = [job(gemm.shader, everything, round_seconds + x_seconds / len(rounds), rounds)]
+    if summing and x_tiles and not products[0].whole:  # grad_x takes no rounds
+        products = [
+            job(gemm.shader, summing, round_seconds, rounds),
+            job(gemm.shader, everything[len(summing) :], x_seconds),
+        ]
+    elif x_tiles and not summing:
+        products = [job(gemm.shader, everything, x_seconds)]
+
+    params = pack(split.block, split.splits, 0, *accumulate(jobs), *first_sum)
+    split_size = spec.directions * first_sum[-1]
+    groups, outputs = _outputs(spec, wanted, first_sum)
+    sum_params = pack(split.splits, split_size) + outputs
+    return GradientsPlan(products, params, split.splits * split_size, groups, sum_params)
+
+
+def split_size(spec: LayerSpec) -> int:
+    """The floats in one split's partial sums, at most."""
+    return spec.directions * sum(_size(kind, *shape) for kind, shape in _shapes(spec).items())
+
+
+def _kind(field: str) -> str:
+    return "bias" if field.startswith("bias") else field
+
+
+def _shapes(spec: LayerSpec) -> dict[str, tuple[int, int]]:
+    """The partial sums of each kind, which are by slot."""
+    H = spec.hidden_size
+    shapes = (4 * H, 1), (4 * H, spec.input_size), (4 * H, spec.output_size), (spec.proj_size, H)
+    return dict(zip(_KINDS, shapes, strict=True))
+
+
+def _pitch(kind: str, columns: int) -> int:
+    return 1 if kind == "bias" else round_up(columns, 4)
+
+
+def _size(kind: str, rows: int, columns: int) -> int:
+    return rows * _pitch(kind, columns)
+
+
+def _jobs(gemm: Gemm, kind: str, rows: int, columns: int) -> int:
+    return ceil_div(rows, gemm.tile.threads) if kind == "bias" else gemm.tiles(rows, columns)
+
+
+def _tiles(gemm: Gemm, spec: LayerSpec) -> int:
+    """Of one split."""
+    return spec.directions * sum(gemm.tiles(*_shapes(spec)[kind]) for kind in _KINDS[1:])
+
+
+def _split(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> Split:
+    """It does not depend on which gradients are wanted, so neither do their bits."""
+    longest = MAX_DEPTH if SHORT_SUMS in preferred() else _MAX_BLOCK
+    to_fill = hardware.cores * 512 // gemm.tile.threads // _tiles(gemm, spec)
+    to_balance = math.isqrt(rows // longest)  # as many splits as rounds is the most accurate
+    in_memory = rows * spec.directions * spec.hidden_size // split_size(spec)
+    splits = max(1, min(to_fill, rows // _MIN_BLOCK), min(to_balance, in_memory))
+    rounds = ceil_div(rows, splits * longest)
+    block = round_up(ceil_div(rows, splits * rounds), MAX_DEPTH)
+    return Split(min(splits, ceil_div(rows, block)), rounds, block)
+
+
+def _round_seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, split: Split) -> float:
+    return gemm.seconds(hardware, split.splits * _tiles(gemm, spec), split.block)
+
+
+def _x_seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> float:
+    terms = spec.directions * 4 * spec.hidden_size
+    return gemm.seconds(hardware, gemm.tiles(rows, spec.input_size), terms)
+
+
+def _outputs(spec: LayerSpec, wanted: Wanted, first_sum: list[int]) -> tuple[int, bytes]:
+    """The groups of sum_splits, and its ten `Output` structs."""
+    count, groups, structs = len(Weights._fields), 0, b""
+    for index, field in enumerate(Weights._fields * 2):
+        kind = _kind(field)
+        columns = _shapes(spec)[kind][1]
+        gates, units, slots = spec.gates, spec.hidden_size, 4
+        if field == "weight_hr":
+            gates, units, slots = 1, spec.proj_size, 1
+        if index < len(wanted.weights) and wanted.weights[index]:
+            groups += ceil_div(gates * units * columns, SUM_SPLITS.threads)
+        start = index // count * first_sum[-1] + first_sum[_KINDS.index(kind)]
+        gap = 2 if spec.cell == "gru" and field.endswith("_hh") else 4
+        structs += pack(groups, start, gates, units, columns, slots, _pitch(kind, columns), gap)
+    return groups, structs

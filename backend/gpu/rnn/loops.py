@@ -1,0 +1,126 @@
+"""The variants of the time loop, and what a step of each costs."""
+
+import math
+from typing import Literal, NamedTuple, TypeAlias
+
+from metalrnn.backend.gpu.choice import size_class
+from metalrnn.backend.gpu.hardware import Hardware
+from metalrnn.backend.gpu.runtime import ceil_div, round_up
+from metalrnn.backend.protocol import Cell, LayerSpec
+from metalrnn.shaders import Shader, variant
+
+Pass: TypeAlias = Literal["forward", "backward"]
+
+
+class Resident(NamedTuple):
+    """One row of the batch to a group, with weights in registers: see resident.h."""
+
+    size: int  # the largest H
+    lanes: int  # threads to a hidden unit
+    kept: int  # quads of weights in each thread's registers
+
+
+class Tiled(NamedTuple):
+    """Any size, with several rows of the batch to a group: see tiled.h."""
+
+    rows: int
+    spread: bool  # over the whole GPU, at one launch a step
+
+
+RESIDENT = [
+    Resident(32, 2, 16),
+    Resident(64, 2, 32),
+    Resident(64, 4, 16),
+    Resident(96, 2, 48),
+    Resident(128, 2, 16),
+    Resident(128, 2, 48),
+    Resident(256, 2, 16),
+]
+TILED = [Tiled(1, False), Tiled(4, False), Tiled(8, False), Tiled(4, True), Tiled(8, True)]
+TILED_THREADS = 256
+
+
+class Loop(NamedTuple):
+    """A variant, and how it takes on one layer and batch size."""
+
+    shader: Shader
+    resident: bool
+    spread: bool
+    groups: int
+    slices: int  # the groups that share a step of the same rows
+    padded_H: int
+    padded_P: int
+    parts: int  # as in pack.h
+    step_seconds: float  # on the GPU
+
+    @property
+    def portable(self) -> bool:
+        return not self.resident
+
+    def seconds(self, hardware: Hardware, spec: LayerSpec, T: int) -> float:
+        if not self.spread:
+            return hardware.launch_seconds + T * self.step_seconds
+        launches = 1 + T * (2 if spec.proj_size else 1)
+        return launches * hardware.launch_seconds + T * self.step_seconds
+
+
+def shaders(which: Pass, cell: Cell) -> list[Shader]:
+    return [_shader(which, cell, shape) for shape in (*TILED, *RESIDENT)]
+
+
+def problem(which: Pass, spec: LayerSpec, B: int) -> str:
+    """The class of a call, by what bears on the choice of loop."""
+    cell = f"projected {spec.cell}" if spec.proj_size else spec.cell
+    rows = size_class(B * spec.directions, 8)
+    return f"{which} {cell} H<={max(32, size_class(spec.hidden_size))} B*D<={rows}"
+
+
+def candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> list[Loop]:
+    """The variants that can run the call."""
+    loops = [_tiled(hardware, which, spec, B, shape) for shape in TILED]
+    if not spec.proj_size:
+        fitting = [shape for shape in RESIDENT if spec.hidden_size <= shape.size]
+        loops += [_resident(hardware, which, spec, B, shape) for shape in fitting]
+    return loops
+
+
+def _shader(which: Pass, cell: Cell, shape: Resident | Tiled) -> Shader:
+    if isinstance(shape, Tiled):
+        tiling = {"ROWS": shape.rows, "SPREAD": shape.spread}
+        return variant(f"{which}_tiled", TILED_THREADS, CELL=cell, **tiling)
+    holding = {"SIZE": shape.size, "LANES": shape.lanes, "KEPT": shape.kept}
+    return variant(f"{which}_resident", shape.size * shape.lanes, CELL=cell, **holding)
+
+
+def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Resident) -> Loop:
+    H, groups = spec.hidden_size, B * spec.directions
+    kept_depth = shape.kept * shape.lanes
+    streamed = 4 * H * max(0, H - kept_depth)
+    fmas = 4 * shape.size * kept_depth + 4 * streamed  # a load takes as long as three more
+    loaded = max(0, 4 * streamed - hardware.core_cache)
+    fmas += 3072 * shape.lanes * shape.size // 64  # every thread goes through the cell
+    seconds = hardware.latency / 3 + hardware.seconds(groups, fmas, loaded)
+    if hardware.is_apple and (shape.kept > 16 or shape.size * shape.lanes > 256):
+        seconds *= 8  # it may spill registers there: only a timing should choose it
+    parts = shape.lanes * (1 if which == "forward" else 4)
+    shader = _shader(which, spec.cell, shape)
+    return Loop(shader, True, False, groups, 1, shape.size, shape.size, parts, seconds)
+
+
+def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tiled) -> Loop:
+    H, P = spec.hidden_size, spec.output_size
+    tiles = spec.directions * ceil_div(B, shape.rows)
+    slices = 1
+    if shape.spread:
+        width = H if which == "forward" else ceil_div(P, 4)
+        # Bands of a power of two quads keep the loads aligned.
+        quads = size_class(math.ceil(width * tiles / (2 * hardware.cores)))
+        slices = ceil_div(width, min(max(quads, 2), TILED_THREADS))
+    phases = 2 if spec.proj_size else 1
+    weights = (3 + phases) * H * P / slices
+    loaded = 4 * weights if shape.spread else max(0, 4 * weights - hardware.core_cache)
+    seconds = hardware.seconds(tiles * slices, weights * (3 + 1.5 * shape.rows), loaded)
+    seconds += 4 * phases * hardware.latency * ceil_div(tiles * slices, 2 * hardware.cores)
+    padded = round_up(H, 32), round_up(P, 32)  # rows start on a cache line
+    shader = _shader(which, spec.cell, shape)
+    return Loop(shader, False, shape.spread, tiles * slices, slices, *padded, 1, seconds)

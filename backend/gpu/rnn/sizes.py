@@ -1,0 +1,58 @@
+"""The sizes of a layer's buffers, in floats, and the structs of rnn.h that describe them."""
+
+from metalrnn.backend.gpu.rnn.loops import Loop
+from metalrnn.backend.gpu.runtime import ceil_div, pack
+from metalrnn.backend.protocol import LayerSpec
+
+ABSENT = -1  # the offset of an array that was not given
+
+# Inference keeps the input products of a window of steps only, of about this many floats.
+MAX_WINDOW = 2**26
+
+
+def slots_width(spec: LayerSpec) -> int:
+    """The slots of one step of one row."""
+    return spec.directions * 4 * spec.hidden_size
+
+
+def saved_width(spec: LayerSpec) -> int:
+    return slots_width(spec) + sum(_plane_widths(spec))
+
+
+def grads_width(spec: LayerSpec, padded_P: int) -> int:
+    """What the backward time loop writes for one step of one row."""
+    return slots_width(spec) + (spec.directions * padded_P if spec.proj_size else 0)
+
+
+def packed_size(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
+    return spec.directions * (5 if spec.proj_size else 4) * padded_H * padded_P
+
+
+def vectors_width(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
+    """The running state of one row in forward_tiled."""
+    return spec.directions * (2 * padded_P + (padded_H if spec.proj_size else 0))
+
+
+def packing_groups(spec: LayerSpec, loop: Loop, threads: int) -> int:
+    """A thread packs 16 floats."""
+    D = spec.directions
+    return D * ceil_div(packed_size(spec, loop.padded_H, loop.padded_P) // (16 * D), threads)
+
+
+def sizes_struct(spec: LayerSpec, T: int, B: int, loop: Loop) -> bytes:
+    layer = spec.input_size, spec.hidden_size, spec.output_size, spec.directions, spec.gates
+    return pack(T, B, *layer, int(spec.proj_size > 0), loop.padded_H, loop.padded_P)
+
+
+def planes_struct(spec: LayerSpec, T: int, B: int, training: bool) -> bytes:
+    if not training:
+        return pack(ABSENT, ABSENT, ABSENT)
+    c, h, _ = _plane_widths(spec)
+    start = slots_width(spec)
+    return pack(T * B * start, T * B * (start + c), T * B * (start + c + h))
+
+
+def _plane_widths(spec: LayerSpec) -> tuple[int, int, int]:
+    units = spec.directions * spec.hidden_size
+    c = units if spec.cell == "lstm" else 0
+    return c, spec.directions * spec.output_size, units if spec.proj_size else 0

@@ -1,0 +1,95 @@
+// The backward time loop with the weights and the state's gradient in registers: one barrier a step.
+#include "launch.h"
+#include "backward.h"
+#include "resident.h"
+
+// What one unit reads from device memory for one step.
+struct Inputs {
+    float4 gates;
+    float memory, grad_y;
+    bool reset;
+};
+
+inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint j, device const float* saved,
+                          device const float* grad_y, device const uchar* resets) {
+    const uint at = step_row(p.n, q, t) * p.n.H + j;
+    return Inputs{((device const float4*)saved)[at], saved[p.saved.memory + at],
+                  optional(grad_y, p.grad_y, t, q.b, q.d * p.n.H + j),
+                  is_reset(q, p.steps, resets, t)};
+}
+
+// The threads of four units each hold a part of all four's sums. Returns that of unit j: at each
+// exchange a thread keeps the half that has its own unit, and sends the other.
+inline float own_sum(float4 part, uint j) {
+    const bool upper = (j & 2) != 0, odd = (j & 1) != 0;
+    const ushort two_units = 2 * MR_LANES, one_unit = MR_LANES;
+    const float a = (upper ? part.z : part.x) + simd_shuffle_xor(upper ? part.x : part.z, two_units);
+    const float b = (upper ? part.w : part.y) + simd_shuffle_xor(upper ? part.y : part.w, two_units);
+    return unit_sum((odd ? b : a) + simd_shuffle_xor(odd ? a : b, one_unit));
+}
+
+[[max_total_threads_per_threadgroup(MR_THREADS)]]
+kernel void backward_resident(constant Params& p [[buffer(0)]],
+                              device uint* stamps [[buffer(1)]],
+                              device const float4* packed [[buffer(2)]],
+                              device const float* saved [[buffer(3)]],
+                              device const int* lengths [[buffer(4)]],     // (B,)
+                              device const uchar* resets [[buffer(5)]],    // (T, B)
+                              device const float* grad_y [[buffer(6)]],    // (T, B, D*H)
+                              device const float* grad_h_n [[buffer(7)]],  // (D, B, H)
+                              device const float* grad_c_n [[buffer(8)]],
+                              device float* grad_h0 [[buffer(9)]],  // (D, B, H), also between launches
+                              device float* grad_c0 [[buffer(10)]],
+                              device float4* grads [[buffer(11)]],  // (T, B, D, H): of the slots
+                              uint tid [[thread_position_in_threadgroup]],
+                              uint group [[threadgroup_position_in_grid]],
+                              uint threads [[threads_per_threadgroup]]) {
+    // Steps take the two in turn, so that none is written while a slower thread still reads it.
+    threadgroup float4 vectors[2][MR_SIZE];
+    if (!begin_group(stamps, group, tid, threads)) return;
+    const Sizes n = p.n;
+    const uint index = p.cut.first_group + group, j = tid / MR_LANES;
+    const Sequence q = sequence_of(n, p.steps, lengths, index / n.D, index % n.D);
+    const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
+    Weights<4 * MR_LANES> weights;
+    weights.load(packed + packed_hh(n, q.d), n.H, ceil_div(n.H, 4), tid);
+
+    const uint h_at = p.grad_h0 + state_row(n, q) * n.H + j;
+    const uint c_at = p.grad_c0 + state_row(n, q) * n.H + j;
+    const bool fresh = p.cut.first == 0;
+    const uint onward = q.d == 0 ? -1 : 1;
+    uint t = time_undone(n, q.d, p.cut.first);
+    State grad = {0.0f, 0.0f};
+    Inputs inputs = {float4(0.0f), 0.0f, 0.0f, false};
+    if (owns) {
+        grad.h = fresh ? optional(grad_h_n, p.grad_h_n, q.d, q.b, j) : grad_h0[h_at];
+        if (HAS_C) grad.c = fresh ? optional(grad_c_n, p.grad_c_n, q.d, q.b, j) : grad_c0[c_at];
+        inputs = load_inputs(p, q, t, j, saved, grad_y, resets);
+    }
+
+    for (uint done = p.cut.first; done < p.cut.last; done++, t += onward) {
+        const Inputs now = inputs;
+        // The next step's loads start now, so that this step's arithmetic hides their latency.
+        if (owns && done + 1 < p.cut.last) {
+            inputs = load_inputs(p, q, t + onward, j, saved, grad_y, resets);
+        }
+        const bool active = owns && t < q.length;
+        float4 grad_slots = float4(0.0f);
+        if (active) {
+            grad.h += now.grad_y;
+            grad_slots = cell_backward(now.gates, now.memory, grad);
+        }
+        if (leads) vectors[done % 2][j] = grad_slots;
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+
+        if (owns) grads[step_row(n, q, t) * n.H + j] = grad_slots;
+        const float recurrent = own_sum(weights.times(vectors[done % 2], tid), j);
+        if (active) grad.h += recurrent;
+        if (now.reset) grad = State{0.0f, 0.0f};
+    }
+    if (owns) {
+        grad_h0[h_at] = grad.h;
+        if (HAS_C) grad_c0[c_at] = grad.c;
+    }
+    finish_group(stamps, group, tid);
+}

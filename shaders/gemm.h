@@ -1,0 +1,105 @@
+// One group's tile of a matrix product: MR_TILE_M x MR_TILE_N, summed MR_DEPTH terms at a time.
+// While a pair of panels is multiplied out of threadgroup memory, the next is on its way to
+// registers. MR_CORE names the header that does the arithmetic.
+#include "matrix.h"
+
+// A panel is (MR_DEPTH, its tile size). The padding spreads transposed stores over the banks.
+enum {
+    PITCH_A = MR_TILE_M + 4,
+    PITCH_B = MR_TILE_N + 4,
+    PANELS = MR_DEPTH * (PITCH_A + PITCH_B),
+    SHARED_QUADS = 2 * PANELS / 4,
+};
+
+// Threads stand MR_ACROSS to a row. Each owns blocks of 4 x 4 results, spread evenly over the tile
+// so that neighbours read neighbouring quads of a panel.
+enum {
+    DOWN = MR_THREADS / MR_ACROSS,
+    OWN_ROWS = MR_TILE_M / DOWN,
+    OWN_QUADS = MR_TILE_N / 4 / MR_ACROSS,
+    SUMS = OWN_ROWS * OWN_QUADS,
+};
+
+struct Sums {
+    float4 quads[SUMS];
+};
+
+// Where in the tile a thread's quad i lies.
+inline uint row_of_sum(uint i, uint tid) {
+    const uint row = i / OWN_QUADS;
+    return (row / 4 * DOWN + tid / MR_ACROSS) * 4 + row % 4;
+}
+
+inline uint column_of_sum(uint i, uint tid) {
+    return (i % OWN_QUADS * MR_ACROSS + tid % MR_ACROSS) * 4;
+}
+
+inline Sums zero_sums() {
+    Sums sums;
+#pragma unroll
+    for (uint i = 0; i < SUMS; i++) sums.quads[i] = float4(0.0f);
+    return sums;
+}
+
+#include "gemm_{CORE}.h"
+
+// Which of an operand's axes the product sums over.
+enum Summed { OVER_ROWS, OVER_COLUMNS };
+
+// A thread's share of a panel, between device and threadgroup memory.
+template <uint SIZE, Summed SUMMED>
+struct Share {
+    enum {
+        COUNT = SIZE * MR_DEPTH / 4 / MR_THREADS,
+        ROW_QUADS = (SUMMED == OVER_ROWS ? SIZE : MR_DEPTH) / 4,
+    };
+    float4 quads[COUNT];
+
+    void fetch(Matrix m, uint origin, uint k, uint tid) {
+#pragma unroll
+        for (uint i = 0; i < COUNT; i++) {
+            const uint row = (i * MR_THREADS + tid) / ROW_QUADS, column = tid % ROW_QUADS * 4;
+            quads[i] = SUMMED == OVER_ROWS ? load_quad(m, k + row, origin + column)
+                                           : load_quad(m, origin + row, k + column);
+        }
+    }
+
+    void stash(threadgroup float* panel, uint pitch, uint tid) {
+#pragma unroll
+        for (uint i = 0; i < COUNT; i++) {
+            const uint row = (i * MR_THREADS + tid) / ROW_QUADS, column = tid % ROW_QUADS * 4;
+            if (SUMMED == OVER_ROWS) {
+                *(threadgroup float4*)(panel + row * pitch + column) = quads[i];
+            } else {
+                panel[column * pitch + row] = quads[i].x;
+                panel[(column + 1) * pitch + row] = quads[i].y;
+                panel[(column + 2) * pitch + row] = quads[i].z;
+                panel[(column + 3) * pitch + row] = quads[i].w;
+            }
+        }
+    }
+};
+
+// Adds the terms `first` to `last` of the tile at (m0, n0) to `sums`. `last` is the operands' edge
+// or a multiple of MR_DEPTH past `first`. A barrier must come between two calls.
+template <Summed A, Summed B>
+inline void multiply_tile(thread Sums& sums, Matrix a, Matrix b, uint m0, uint n0, uint first,
+                          uint last, threadgroup float4* shared, uint tid) {
+    Share<MR_TILE_M, A> next_a;
+    Share<MR_TILE_N, B> next_b;
+    next_a.fetch(a, m0, first, tid);
+    next_b.fetch(b, n0, first, tid);
+    Core core;
+    core.start(sums);
+    for (uint k = first, side = 0; k < last; k += MR_DEPTH, side ^= 1) {
+        threadgroup float* panel_a = (threadgroup float*)shared + side * PANELS;
+        threadgroup float* panel_b = panel_a + MR_DEPTH * PITCH_A;
+        next_a.stash(panel_a, PITCH_A, tid);
+        next_b.stash(panel_b, PITCH_B, tid);
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        next_a.fetch(a, m0, k + MR_DEPTH, tid);
+        next_b.fetch(b, n0, k + MR_DEPTH, tid);
+        core.multiply(panel_a, panel_b, tid);
+    }
+    core.finish(sums, shared, tid);
+}

@@ -1,0 +1,49 @@
+// The product in a step of the resident time loops, where a group runs one row of the batch with up
+// to MR_SIZE hidden units, MR_LANES threads to a unit, and no projection.
+//
+// PARTS neighbouring threads share a quad of the packed matrix's columns. Each keeps its first
+// MR_KEPT quads of weights in registers for the whole launch, and reads any others at every step.
+
+enum { OWN_BANDS = MR_SIZE / MR_LANES / 4, KEPT_BANDS = MR_KEPT / 4 };
+
+template <uint PARTS>
+struct Weights {
+    float4 kept[MR_KEPT];
+    device const float4* own;
+    uint bands;  // how many bands of four rows are not all padding
+
+    // The matrix without its padding has 4 * depth rows, and `width` quads of columns.
+    void load(device const float4* matrix, uint depth, uint width, uint tid) {
+        own = matrix + tid;
+        bands = tid / PARTS < width ? ceil_div(depth, PARTS) : 0;
+#pragma unroll
+        for (uint i = 0; i < MR_KEPT; i++) kept[i] = own[i * MR_THREADS];
+    }
+
+    // This thread's part of the sum.
+    float4 times(threadgroup const float4* vector, uint tid) {
+        float4 sum = float4(0.0f);
+#pragma unroll
+        for (uint i = 0; i < KEPT_BANDS; i++) {
+            const float4 v = vector[i * PARTS + tid % PARTS];
+            sum = sum + kept[4 * i] * v.x + kept[4 * i + 1] * v.y;
+            sum = sum + kept[4 * i + 2] * v.z + kept[4 * i + 3] * v.w;
+        }
+        if (uint(KEPT_BANDS) == OWN_BANDS) return sum;
+#pragma unroll 2
+        for (uint i = KEPT_BANDS; i < bands; i++) {
+            const float4 v = vector[i * PARTS + tid % PARTS];
+            device const float4* w = own + 4 * i * MR_THREADS;
+            sum = sum + w[0] * v.x + w[MR_THREADS] * v.y;
+            sum = sum + w[2 * MR_THREADS] * v.z + w[3 * MR_THREADS] * v.w;
+        }
+        return sum;
+    }
+};
+
+// The sum over the threads of one unit.
+inline float unit_sum(float value) {
+#pragma unroll
+    for (ushort lane = 1; lane < MR_LANES; lane *= 2) value += simd_shuffle_xor(value, lane);
+    return value;
+}
