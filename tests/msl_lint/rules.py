@@ -120,7 +120,7 @@ class _Checker:
         elif _offset(node) is not None:
             if problem := self.type_problem(node, kind):
                 self.error(node, problem)
-            elif kind == "VarDecl" and (problem := self.variable_problem(node, function)):
+            if kind == "VarDecl" and (problem := self.variable_problem(node, function)):
                 self.error(node, problem)
         target = node.get("referencedDecl", {}).get("id") or node.get("referencedMemberDecl")
         if target and function:
