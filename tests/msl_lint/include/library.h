@@ -61,11 +61,12 @@ template <class T, int C, int R = C> struct simdgroup_matrix {
 typedef __M(float) simdgroup_float8x8;
 template <class T, int C, int R = C, class U>
 simdgroup_matrix<T, C, R> make_filled_simdgroup_matrix(U);
+// The references name no space, since a member is `thread` in Metal but generic in OpenCL.
 #define __MOVES(SPACE, T)                                                                    \
-  void simdgroup_load(thread __M(T)&, const SPACE T*, ulong = 8, ulong2 = 0, bool = false);  \
+  void simdgroup_load(__M(T)&, const SPACE T*, ulong = 8, ulong2 = 0, bool = false);         \
   void simdgroup_store(__M(T), SPACE T*, ulong = 8, ulong2 = 0, bool = false);
 __MOVES(device, float) __MOVES(device, half) __MOVES(threadgroup, float) __MOVES(threadgroup, half)
 template <class D, class A, class B, class C>
-void simdgroup_multiply_accumulate(thread __M(D)&, __M(A), __M(B), __M(C));
+void simdgroup_multiply_accumulate(__M(D)&, __M(A), __M(B), __M(C));
 
 }  // namespace metal
