@@ -109,10 +109,10 @@ def _serve() -> None:
         while True:
             function, args, kwargs = pickle.load(sys.stdin.buffer)
             try:
-                reply = None, function(*args, **kwargs)
+                failure, result = None, function(*args, **kwargs)
             except Exception as error:
-                reply = traceback.format_exception_only(error)[0].strip(), None
-            _send(replies, reply)
+                failure, result = traceback.format_exception_only(error)[0].strip(), None
+            _send(replies, (failure, result))
 
 
 if __name__ == "__main__":

@@ -89,8 +89,10 @@ MLX = Library("MLX", "with_mlx:recurrent", ("mlx",), ("mlx",), takes_lengths=Fal
 _MR_TO_BEST = Ratio("best peer / mr", METALRNN, (TORCH, ORT))
 _MR_TO_TORCH = Ratio("torch / mr", METALRNN, (TORCH,))
 _MT_TO_TORCH = Ratio("torch / mt", MODULE, (TORCH,))
-_CELLS = (Ratio("torch cell / mt cell", CELL, (TORCH_CELL,)),)
-_CELLS += (Ratio("torch cell / mt", MODULE, (TORCH_CELL,)),)
+_CELLS = (
+    Ratio("torch cell / mt cell", CELL, (TORCH_CELL,)),
+    Ratio("torch cell / mt", MODULE, (TORCH_CELL,)),
+)
 _CLASSIFIERS = (Ratio("unconverted / converted", CONVERTED, (UNCONVERTED,)),)
 _ROLLOUTS = (Ratio("loop / resets=", RESETS, (LOOP,)),)
 _CROWDING = (Ratio("4x threads / mr", METALRNN, (METALRNN_CROWDED,)),)
@@ -143,7 +145,7 @@ SUITES = {
 }
 
 # Whose peak memory is measured. A CUDA graph holds its memory from the capture on.
-WEIGHED = {
+WEIGHED: dict[str, dict[Task, tuple[Library, ...]]] = {
     "cpu": {"inference": (METALRNN, TORCH, ORT), "training": (MODULE, TORCH)},
     "cuda": dict.fromkeys(TASKS, (CUDA_MODULE, CUDNN)),
     "metal": dict.fromkeys(TASKS, (METALRNN, MODULE, MPS, MLX)),

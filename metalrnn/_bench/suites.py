@@ -46,15 +46,20 @@ class Step(NamedTuple):
 def steps(selection: Selection) -> Iterator[Step]:
     for suite in selection.suites:
         for comparison in plan.COMPARISONS:
-            if comparison[:2] == (suite, selection.device) and comparison.task in selection.tasks:
-                title = f"{comparison.subject}, {comparison.task}"
-                for case in selection.cases(comparison.cases, suite):
-                    if jobs := selection.jobs(comparison.libraries, case, comparison.task):
-                        yield Step(suite, title, functools.partial(compare, comparison, jobs))
+            if (comparison.suite, comparison.device) == (suite, selection.device):
+                yield from _comparison_steps(selection, comparison)
         if suite == "load":
             yield Step(suite, "Steadiness", steadiness)
         for task in selection.tasks:
             yield from _task_steps(selection, suite, task)
+
+
+def _comparison_steps(selection: Selection, comparison: Comparison) -> Iterator[Step]:
+    title = f"{comparison.subject}, {comparison.task}"
+    for case in selection.cases(comparison.cases, comparison.suite):
+        jobs = selection.jobs(comparison.libraries, case, comparison.task)
+        if jobs and comparison.task in selection.tasks:
+            yield Step(comparison.suite, title, functools.partial(compare, comparison, jobs))
 
 
 def _task_steps(selection: Selection, suite: str, task: Task) -> Iterator[Step]:
@@ -82,7 +87,11 @@ def compare(comparison: Comparison, jobs: list[Job], meter: Meter) -> dict[str, 
                 quotient, "factor" if comparison.suite == "load" else "speedup"
             )
     ours = [library for library in (plan.METALRNN, plan.MODULE) if library in seconds]
-    if comparison[:2] == ("shapes", "cpu") and case in cases.BATCHED and ours:
+    if (
+        (comparison.suite, comparison.device) == ("shapes", "cpu")
+        and case in cases.BATCHED
+        and ours
+    ):
         flops = case.flops(comparison.task == "training") / seconds[ours[0]]
         row[f"{ours[0].name} / FMA peak"] = Figure(flops / meter.peak_flops, "share")
     return {case.name: row}
@@ -123,12 +132,11 @@ def startup(device: str, task: Task, meter: Meter) -> dict[str, Row]:
 
 def steadiness(meter: Meter) -> dict[str, Row]:
     meter.doing("probing")
-    run = functools.partial(meter.crew.call, "steadiness")
-    figures = {
-        f"memory gained over {probes.CALLS:,} calls": Figure(
-            run(probes.growth_over_calls), "bytes"
-        ),
-        "share of a core used while idle": Figure(run(probes.idle_load), "share"),
-        "from Ctrl-C to KeyboardInterrupt": Figure(run(probes.interrupt_latency), "seconds"),
+    growth = meter.crew.call("steadiness", probes.growth_over_calls)
+    idle = meter.crew.call("steadiness", probes.idle_load)
+    latency = meter.crew.call("steadiness", probes.interrupt_latency)
+    return {
+        f"memory gained over {probes.CALLS:,} calls": {"mr": Figure(growth, "bytes")},
+        "share of a core used while idle": {"mr": Figure(idle, "share")},
+        "from Ctrl-C to KeyboardInterrupt": {"mr": Figure(latency, "seconds")},
     }
-    return {name: {"mr": figure} for name, figure in figures.items()}
