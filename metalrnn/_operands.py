@@ -1,13 +1,24 @@
 """Carries a call's arrays to a device, and its results back in the kind that they came in."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from metalrnn import _checks
+from metalrnn._tensor import Tensor, creation, indexing, padding
+from metalrnn._tensor.dim import Dim, Shape, Size, described, is_static
+from metalrnn._tensor.dim import bound as bound
+from metalrnn._tensor.views import broadcast_to
+from metalrnn.backend.layout import contiguous
 from metalrnn.backend.protocol import Array, Device, DType, Steps
 
 # What users pass and get back.
 Operand: TypeAlias = Any
+
+_INT32 = np.dtype(np.int32)
+_AXIS_NUMBERS = np.empty((1, 2, 3))  # the shape of a view of it tells which axes went where
 
 
 class Axes(NamedTuple):
@@ -37,17 +48,38 @@ class Axes(NamedTuple):
 
 def floats(name: str, value: Any) -> Operand:
     """The argument as something with a `shape` and a floating-point `dtype`."""
+    if isinstance(value, Tensor):
+        return _of_kind(name, value, "f", "floats")
     return _checks.floats(name, value)
+
+
+def shaped(name: str, value: Operand, shape: Shape, axes: str) -> Operand:
+    """The argument, which must have this shape. Its bounded sizes become the shape's own."""
+    if not isinstance(value, Tensor) and is_static(shape):
+        _checks.shape(name, value.shape, shape, axes)
+        return value
+    device = creation.common_device((value, *shape))
+    if value.ndim != len(shape) or value.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {described(shape)}, that is {axes}; "
+            f"got {described(value.shape)}"
+        )
+    return padding.to_bounds(creation.on(device, value), shape)
 
 
 def resident_device(operands: Mapping[str, Any]) -> Device | None:
     """The device that the named arguments already live on. None for host data."""
-    return None
+    tensors = {name: x for name, x in operands.items() if isinstance(x, Tensor)}
+    if tensors and len({x.device for x in tensors.values()}) > 1:
+        places = ", ".join(f"{name} on {x.device!r}" for name, x in tensors.items())
+        raise ValueError(f"expected tensors on one device, got {places}")
+    return creation.device_of(tensors.values()) if tensors else None
 
 
-def bound(size: Any) -> int:
-    """The room that an axis takes."""
-    return int(size)
+def _of_kind(name: str, value: Tensor, kinds: str, expected: str) -> Tensor:
+    if value.dtype.kind not in kinds:
+        raise TypeError(f"{name} must be an array of {expected}, got dtype {value.dtype}")
+    return value
 
 
 class HostOperands:
@@ -87,5 +119,69 @@ class HostOperands:
         return self.device.download(array).reshape(shape)
 
 
+class TensorOperands(HostOperands):
+    """Tensors out, and in place on the way in. Host data among the arguments joins them.
+
+    Devices see each bounded axis at its bound, and `Steps.lengths` tells them what is padding.
+    """
+
+    def take(self, value: Operand, view: Callable[[Array], Array], keep: bool = False) -> Array:
+        if not isinstance(value, Tensor):
+            return super().take(value, view, keep)
+        array = view(padding.to_bounds(value, (*value.shape[:-1], int(value.shape[-1])))._array)
+        if keep or value.dtype != self.dtype:
+            source, array = array, self.device.empty(array.shape, self.dtype)
+            self.device.copy(array, source)
+        return array
+
+    def take_rows(self, value: Operand) -> Array:
+        if not isinstance(value, Tensor):
+            return super().take_rows(value)
+        *leading, width = map(bound, value.shape)
+        whole = padding.to_bounds(value, value.shape)
+        return self.take(padding.with_room(whole, (math.prod(leading), width)), lambda rows: rows)
+
+    def steps(self, lengths: Any, resets: Any, x: Operand, axes: Axes) -> Steps:
+        if resets is not None:
+            if isinstance(resets, Tensor):
+                resets = _of_kind("resets", resets, "b", "booleans")
+            else:
+                resets = _checks.array("resets", resets, "b", "booleans")
+            resets = shaped("resets", resets, x.shape[:-1], "the input's without its last axis")
+            resets = axes.sequence_in(creation.on(self.device, resets).copy()._array)
+        lengths = self._lengths(lengths, *axes.sizes(x.shape), axes.batched)
+        return Steps(
+            None if lengths is None else creation.converted(lengths, _INT32)._array, resets
+        )
+
+    def _lengths(self, given: Any, T: Size, B: Size, batched: bool) -> Tensor | None:
+        """The steps of each row, and none for a row of padding."""
+        if given is None:
+            if is_static((T, B)):
+                return None
+            return padding.padded_with(0, broadcast_to(creation.on(self.device, T), (B,)))
+        if isinstance(given, Tensor):
+            lengths = _of_kind("lengths", given, "iu", "integers")
+            lengths = lengths if batched or lengths.ndim else lengths[None]
+        else:
+            lengths = creation.on(self.device, _checks.lengths(given, bound(T), int(B), batched))
+        lengths = shaped("lengths", lengths, (B,), "one for each row of the batch")
+        if isinstance(given, Tensor) or isinstance(T, Dim):
+            lengths, _ = indexing.located(lengths, T, "length")
+        return padding.padded_with(0, lengths)
+
+    def give(self, array: Array, view: Callable[[Array], Array], shape: tuple[Any, ...]) -> Operand:
+        if array is None:
+            return None
+        order = [size - 1 for size in view(_AXIS_NUMBERS).shape]
+        sizes = dict(zip(order, shape, strict=True))
+        whole = creation.adopted(self.device, array, tuple(sizes.get(i, 1) for i in range(3)))
+        return whole._with(whole._layout.permuted(order), shape)
+
+    def give_reshaped(self, array: Array, shape: tuple[Any, ...]) -> Operand:
+        whole = self.device.view(array, contiguous(tuple(map(bound, shape))))
+        return creation.adopted(self.device, whole, shape)
+
+
 def operands_for(device: Device, dtype: DType, resident: bool) -> HostOperands:
-    return HostOperands(device, dtype)
+    return (TensorOperands if resident else HostOperands)(device, dtype)

@@ -9,11 +9,12 @@ from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import MAX_AXES, Layout, merged
 from metalrnn.backend.ops import Operand, Operation, any_float, type_codes
+from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
 from metalrnn.shaders import Shader, variant
 
 THREADS = 128
 # The elements that one launch may handle: macOS kills a launch that runs for long.
-LAUNCH_WORK = 2**25
+_LAUNCH_WORK = 2**25
 
 _ELEMENTS = 4  # for each thread
 _OPERATIONS = {name: code for code, name in enumerate(get_args(Operation))}
@@ -59,7 +60,7 @@ def launch(
 
     The shader's `Params` start with `first_group`, and go on with `params`.
     """
-    at_once = max(1, LAUNCH_WORK // work)
+    at_once = max(1, groups // 2 if SHORT_LAUNCHES in preferred() else _LAUNCH_WORK // work)
     for first in range(0, groups, at_once):
         runtime.launch(
             shader, min(at_once, groups - first), first.to_bytes(4, "little") + params, arrays

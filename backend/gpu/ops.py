@@ -12,6 +12,7 @@ from metalrnn.backend.gpu.elements import THREADS, bound, launch, pack_operand, 
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import Layout, lookup_views, merged
 from metalrnn.backend.ops import Check, Operand, Operation, any_float, range_error, type_codes
+from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
 from metalrnn.shaders import Shader, variant
 
 _NONZERO = variant("nonzero", THREADS)
@@ -31,6 +32,13 @@ def variants() -> list[Shader]:
 
 def _ordered_scatter(in_floats: bool) -> Shader:
     return variant("ordered_scatter", THREADS, NUMBERS=elements.numbers(in_floats))
+
+
+def _shares(count: int, most: int) -> list[tuple[int, int]]:
+    """The ranges of 0..count that successive launches go through: one at least."""
+    if SHORT_LAUNCHES in preferred():
+        most = max(1, count // 2)
+    return [(first, min(first + most, count)) for first in range(0, max(count, 1), most)]
 
 
 class GpuOps:
@@ -81,9 +89,8 @@ class GpuOps:
             if self._fault is None:
                 self._fault = runtime.upload(np.zeros(4), _INT64)
             arrays = (positions, in_range, self._fault, *(bound(x, None) for x in operands))
-            share = THREADS * _SERIAL_STEPS
-            for first in range(0, max(count, 1), share):
-                params = pack(first, min(first + share, count), check == "length") + views
+            for first, last in _shares(count, THREADS * _SERIAL_STEPS):
+                params = pack(first, last, check == "length") + views
                 runtime.launch(_LOCATE, 1, params, arrays)
         return positions, in_range
 
@@ -140,8 +147,7 @@ class GpuOps:
             views += pack_operand(array, row, code, table)
         shader, groups = _ordered_scatter(any_float(codes)), ceil_div(columns * parts, THREADS)
         slots = (table, bound(values, table), positions)
-        for first in range(0, count, _SERIAL_STEPS):
-            last = min(first + _SERIAL_STEPS, count)
+        for first, last in _shares(count, _SERIAL_STEPS):
             params = pack(columns, parts, first, last) + views
             work = ceil_div(THREADS * (last - first), parts)
             launch(runtime, shader, groups, work, params, slots)

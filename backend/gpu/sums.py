@@ -1,15 +1,16 @@
-"""Sums, and the matrix products that are not for the float32 GEMM."""
+"""Sums, and matrix products: by the float32 GEMM where it serves, and otherwise as sums."""
 
 import math
 
 import numpy as np
 
-from metalrnn.backend.gpu import elements
+from metalrnn.backend.gpu import elements, gemm
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.elements import THREADS, pack_operand, pack_shape, pack_view
 from metalrnn.backend.gpu.runtime import MAX_ELEMENTS, Runtime, ceil_div, pack
 from metalrnn.backend.layout import Layout, merged, product_terms
 from metalrnn.backend.ops import Operand, any_float, type_codes
+from metalrnn.backend.preference import SHORT_SUMS, preferred
 from metalrnn.shaders import Shader, variant
 
 # A thread adds up few terms while the GPU has room for more threads, and never more than many.
@@ -22,6 +23,14 @@ def shader(in_floats: bool) -> Shader:
 
 
 def matmul(runtime: Runtime, destination: GpuArray, a: GpuArray, b: GpuArray) -> None:
+    if destination.layout.size and destination.dtype == a.dtype == b.dtype == np.float32:
+        count = math.prod(destination.shape[:-2])
+        arrays = (destination, a, b)
+        stacks = [array.layout.reshaped((count, *array.shape[-2:])) for array in arrays]
+        if None not in stacks:
+            pairs = zip(arrays, filter(None, stacks), strict=True)
+            gemm.matmul(runtime, *(array.with_layout(stack) for array, stack in pairs))
+            return
     left, right = product_terms(a.layout, b.layout)
     sum_products(runtime, destination, a.with_layout(left), b.with_layout(right))
 
@@ -39,6 +48,8 @@ def sum_products(runtime: Runtime, destination: GpuArray, a: GpuArray, b: Operan
             f"the limit is {MAX_ELEMENTS:,} (32-bit indexing)"
         )
     share = min(max(outputs * terms // _ENOUGH_THREADS, _FEW_TERMS), _MANY_TERMS)
+    if SHORT_SUMS in preferred():
+        share = 4
     in_floats = a.dtype.kind == "f" or b.dtype.kind == "f" or destination.dtype.kind == "f"
     if terms <= share:
         _sum_in_parts(runtime, destination[..., None], a, b)

@@ -1,0 +1,92 @@
+"""A size that only the device knows."""
+
+import functools
+import itertools
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from metalrnn.backend.protocol import Device
+
+if TYPE_CHECKING:
+    from metalrnn._tensor.core import Tensor
+
+_serials = itertools.count()
+
+
+@functools.total_ordering
+class Dim:
+    """The size of an axis that `nonzero` or a boolean mask made: at most `bound`.
+
+    The real size stays on the device. `int(n)` reads it back, as does a comparison with anything
+    but `n` itself. Dims come from a tensor's `shape`, and are not constructed directly.
+    """
+
+    __module__ = "metalrnn"
+
+    def __init__(self, device: Device, bound: int, compute: Callable[[], "Tensor"]) -> None:
+        self._device = device
+        self._bound = bound
+        self._compute = compute
+        self._serial = next(_serials)
+        # If it was made as a product: the static factor, and the bounded ones.
+        self._factors: tuple[int, tuple[Dim, ...]] | None = None
+        self._flags: Tensor | None = None  # (bound,): which places are real
+
+    @property
+    def bound(self) -> int:
+        return self._bound
+
+    @functools.cached_property
+    def _size(self) -> "Tensor":
+        """The real size, () int64. It is computed on first use, so that views launch nothing."""
+        return self._compute()
+
+    def __index__(self) -> int:
+        return int(self._size)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Dim):
+            return other is self or int(self) == int(other)
+        if isinstance(other, numbers.Real):
+            return 0 <= float(other) <= self._bound and int(self) == other
+        return NotImplemented
+
+    def __lt__(self, other: "Dim | float") -> bool:
+        if isinstance(other, Dim):
+            return other is not self and int(self) < int(other)
+        return int(self) < other
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def __repr__(self) -> str:
+        return f"<={self._bound}"
+
+
+Size: TypeAlias = int | Dim
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def bound(size: Size) -> int:
+    return size.bound if isinstance(size, Dim) else size
+
+
+def is_one(size: Size) -> bool:
+    """Whether a size broadcasts. A `Dim` never does."""
+    return not isinstance(size, Dim) and size == 1
+
+
+def is_static(shape: Shape) -> bool:
+    return Dim not in map(type, shape)
+
+
+def described(shape: Shape) -> str:
+    """A shape for an error message, with its real sizes if it has bounded ones."""
+    return str(shape) if is_static(shape) else f"{shape}, really {tuple(map(int, shape))}"
