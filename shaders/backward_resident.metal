@@ -7,7 +7,7 @@
 struct Inputs {
     float4 gates;
     float memory, grad_y;
-    bool reset;
+    uint reset;
 };
 
 inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint j, device const float* saved,
@@ -60,7 +60,7 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
     const uint onward = q.d == 0 ? -1 : 1;
     uint t = time_undone(n, q.d, p.cut.first);
     State grad = {0.0f, 0.0f};
-    Inputs inputs = {float4(0.0f), 0.0f, 0.0f, false};
+    Inputs inputs = {float4(0.0f), 0.0f, 0.0f, 0};
     if (owns) {
         grad.h = fresh ? optional(grad_h_n, p.grad_h_n, q.d, q.b, j) : grad_h0[h_at];
         if (HAS_C) grad.c = fresh ? optional(grad_c_n, p.grad_c_n, q.d, q.b, j) : grad_c0[c_at];

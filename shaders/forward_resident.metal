@@ -40,7 +40,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
         if (HAS_C) state.c = fresh ? optional(c0, p.c0, q.d, q.b, j) : c_n[p.c_n + state_at];
         input = slots[at];
     }
-    bool reset = is_reset(q, p.steps, resets, t);
+    uint reset = is_reset(q, p.steps, resets, t);
 
     for (uint step = p.cut.first; step < p.cut.last; step++) {
         if (reset) state = State{0.0f, 0.0f};
@@ -49,7 +49,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
 
         // The next step's loads start now, so that this step's arithmetic hides their latency.
         const float4 next_input = owns && step + 1 < p.cut.last ? slots[at + stride] : float4(0.0f);
-        reset = step + 1 < p.cut.last && is_reset(q, p.steps, resets, t + onward);
+        if (step + 1 < p.cut.last) reset = is_reset(q, p.steps, resets, t + onward);
 
         const float4 part = weights.times(vectors[step % 2], tid);
         const float4 recurrent =

@@ -89,8 +89,7 @@ inline void multiply_tile(thread Sums& sums, Matrix a, Matrix b, uint m0, uint n
     Share<MR_TILE_N, B> next_b;
     next_a.fetch(a, m0, first, tid);
     next_b.fetch(b, n0, first, tid);
-    Core core;
-    core.start(sums);
+    Running running = resume(sums);
     for (uint k = first, side = 0; k < last; k += MR_DEPTH, side ^= 1) {
         threadgroup float* panel_a = (threadgroup float*)shared + side * PANELS;
         threadgroup float* panel_b = panel_a + MR_DEPTH * PITCH_A;
@@ -99,7 +98,7 @@ inline void multiply_tile(thread Sums& sums, Matrix a, Matrix b, uint m0, uint n
         threadgroup_barrier(mem_flags::mem_threadgroup);
         next_a.fetch(a, m0, k + MR_DEPTH, tid);
         next_b.fetch(b, n0, k + MR_DEPTH, tid);
-        core.multiply(panel_a, panel_b, tid);
+        multiply_panels(running, panel_a, panel_b, tid);
     }
-    core.finish(sums, shared, tid);
+    finish(sums, running, shared, tid);
 }

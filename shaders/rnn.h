@@ -37,9 +37,10 @@ inline Sequence sequence_of(Sizes n, Steps steps, device const int* lengths, uin
 
 inline uint time_of(Sizes n, uint d, uint step) { return d == 0 ? step : n.T - 1 - step; }
 
-// Whether the step at time t starts from a zero state. The reverse direction comes from t + 1.
-inline bool is_reset(Sequence q, Steps steps, device const uchar* resets, uint t) {
-    return t + q.d < q.resets_end && resets[address(steps.resets, t + q.d, q.b)] != 0;
+// Not 0 if the step at time t starts from a zero state. The reverse direction comes from t + 1.
+// It is no bool, as making one would wait for the load.
+inline uint is_reset(Sequence q, Steps steps, device const uchar* resets, uint t) {
+    return t + q.d < q.resets_end ? resets[address(steps.resets, t + q.d, q.b)] : 0;
 }
 
 // The row of a (T, B, D, size) array, and that of a (D, B, size) state.

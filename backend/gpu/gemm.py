@@ -55,7 +55,8 @@ class Gemm(NamedTuple):
         tile = self.tile
         efficiency = tile.efficiency
         # Only Apple GPUs have the matrix instructions. They also have only 128 registers a thread.
-        if not self.portable if not hardware.is_apple else tile.M * tile.N > 32 * tile.threads:
+        sums_a_thread = tile.M * tile.N // tile.threads
+        if sums_a_thread > 32 if hardware.is_apple else not self.portable:
             efficiency /= 2
         panels = ceil_div(K, tile.depth) + 2  # starting and finishing cost about one each
         fmas = panels * tile.depth * tile.M * tile.N / efficiency

@@ -24,7 +24,7 @@ class Hardware(NamedTuple):
         return Hardware(*known, 240e9, 120e9, launcher.cores * 42e9, 200e3, 0.4e-6, 8e9)  # an H100
 
     def seconds(self, groups: int, fmas: float, loaded_bytes: float) -> float:
-        """The time for `groups` groups that each do that much, if there is no latency to wait for."""
+        """The time for `groups` groups that each do that much, leaving latency aside."""
         waves = -(-groups // self.cores)
         on_a_core = waves * max(fmas / self.fma_rate, loaded_bytes / self.core_bandwidth)
         return max(on_a_core, groups * loaded_bytes / self.bandwidth)

@@ -38,6 +38,7 @@ RESIDENT = [
 ]
 TILED = [Tiled(1, False), Tiled(4, False), Tiled(8, False), Tiled(4, True), Tiled(8, True)]
 TILED_THREADS = 256
+FILL = 2
 
 
 class Loop(NamedTuple):
@@ -114,7 +115,7 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
     if shape.spread:
         width = H if which == "forward" else ceil_div(P, 4)
         # Bands of a power of two quads keep the loads aligned.
-        quads = size_class(math.ceil(width * tiles / (2 * hardware.cores)))
+        quads = size_class(math.ceil(width * tiles / (FILL * hardware.cores)))
         slices = ceil_div(width, min(max(quads, 2), TILED_THREADS))
     phases = 2 if spec.proj_size else 1
     weights = (3 + phases) * H * P / slices
