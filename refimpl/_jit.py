@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import compiler, serialize
+from numba.core import compiler, serialize, types
 from numba.core.ccallback import CFunc
 from numba.core.sigutils import normalize_signature
 
@@ -39,7 +39,7 @@ def kernel(function: Function) -> Function:
     The variables of a closure are part of the cache key, so they must be plain values with a
     stable `repr`, or jitted functions.
     """
-    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(_named(function))
     if not numba.config.DISABLE_JIT:
         dispatcher._cache = _DiskCache(function)
     return cast(Function, dispatcher)
@@ -48,15 +48,36 @@ def kernel(function: Function) -> Function:
 def helper(function: Function) -> Function:
     """A function that only other jitted code calls. It is cached as a part of its callers."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+    dispatcher = numba.njit(error_model="numpy", **options)(_named(function))
+    if not numba.config.DISABLE_JIT:
+        # Numba would compile a further copy for each constant that a caller passes.
+        resolve = dispatcher.get_call_template
+        dispatcher.get_call_template = lambda args, kws: resolve(tuple(map(_general, args)), kws)
+    return cast(Function, dispatcher)
 
 
 def callback(function: Callable[..., Any], signature: str) -> Any:
     """Compile now, or load, a C function. Its `address` is valid while the result lives."""
-    result = CFunc(function, normalize_signature(signature), {}, {"error_model": "numpy"})
+    result = CFunc(_named(function), normalize_signature(signature), {}, {"error_model": "numpy"})
     result._cache = _DiskCache(function)
     result.compile()
     return result
+
+
+def _named(function: Function) -> Function:
+    """Name a closure for its variables. Loaded code is found by name, so names must differ."""
+    if function.__closure__:
+        function.__qualname__ += hashlib.sha256(repr(_identity(function)).encode()).hexdigest()[:12]
+    return function
+
+
+def _general(kind: Any) -> Any:
+    """A Numba type, less the values of its integer and boolean constants."""
+    if type(kind) in (types.Tuple, types.UniTuple):
+        return types.Tuple([_general(item) for item in kind])
+    if isinstance(kind, types.IntegerLiteral | types.BooleanLiteral):
+        return kind.literal_type
+    return kind
 
 
 class _DiskCache:
@@ -111,14 +132,15 @@ def _identity(value: Any) -> Any:
     if not hasattr(function, "__closure__"):
         return repr(value)
     closure = tuple(cell.cell_contents for cell in function.__closure__ or ())
-    return _digest(function.__module__), function.__qualname__, _identity(closure)
+    module = function.__module__.rpartition(".")[2]
+    return source_digest(module), function.__qualname__, _identity(closure)
 
 
 @functools.cache
-def _digest(module: str) -> str:
-    """A hash of a refimpl module and of all those that it names, directly or not."""
+def source_digest(*modules: str) -> str:
+    """A hash of some refimpl modules and of all those that they name, directly or not."""
     sources: dict[str, str] = {}
-    pending = [module.rpartition(".")[2]]
+    pending = list(modules)
     while pending:
         name = pending.pop()
         if name not in sources:

@@ -1,14 +1,13 @@
 """The device protocol on NumPy arrays."""
 
 import math
-import platform
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events, memory
-from metalrnn.backend.cpu import gates, ops, rnn
+from metalrnn.backend.cpu import gates, machine, ops, rnn
 from metalrnn.backend.cpu.copy import copy, fill
 from metalrnn.backend.dropout import mask_arguments
 from metalrnn.backend.layout import Layout
@@ -33,9 +32,7 @@ class CpuDevice:
     lstm_gates_backward = staticmethod(gates.backward)
 
     def __init__(self) -> None:
-        from llvmlite.binding import get_host_cpu_name
-
-        self.description = f"{get_host_cpu_name()} ({platform.machine()})"
+        self.description = machine.description()
         self.ops = ops.CpuOps()
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:

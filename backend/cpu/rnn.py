@@ -1,117 +1,133 @@
-"""Recurrent layers on the CPU, a step at a time in NumPy."""
+"""Recurrent layers on the CPU: hands NumPy arrays to the drivers in refimpl."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, get_args
 
 import numpy as np
 
 from metalrnn.backend import events
-from metalrnn.backend.protocol import LayerSpec
+from metalrnn.backend.cpu import choice, memory, pool, threads
+from metalrnn.backend.cpu.choice import Call
+from metalrnn.backend.cpu.memory import Block
+from metalrnn.backend.cpu.plan import CALL_FIELDS, Plan, plan
+from metalrnn.backend.preference import preferred
+from metalrnn.backend.protocol import Array, Cell, LayerSpec, State, Steps, Weights
+from metalrnn.refimpl._simd_cells import SAVED
+
+_LONG_SECONDS = 0.15  # of one core: a call that may take longer can be interrupted
+_CALL_SECONDS = 1e-5
+_EXACT_STEPS = 16  # longer calls share a plan with all up to the next power of two
 
 
 def kernels() -> list[str]:
-    return [f"{cell}_{way}" for cell in ("lstm", "gru") for way in ("forward", "backward")]
+    return [
+        choice.kernel_name(cell, backward, *way)
+        for cell in get_args(Cell)
+        for backward in (False, True)
+        for way in choice.ways(backward)
+    ]
 
 
 def saved_width(spec: LayerSpec) -> int:
-    return spec.directions * (5 * spec.hidden_size + spec.output_size)
+    return spec.directions * (SAVED * spec.hidden_size + spec.proj_size)
 
 
 def estimate_seconds(spec: LayerSpec, T: int, B: int, training: bool) -> float:
-    weights = spec.directions * spec.gates * spec.hidden_size * (spec.input_size + spec.output_size)
-    return 1e-5 + 2 * weights * T * max(B, 4) * (3 if training else 1) / 1e11
+    workers = min(threads.count_for_call(), threads.cores(), spec.directions * max(B // 8, 2))
+    return _CALL_SECONDS + choice.core_seconds(spec, T, B) * (3 if training else 1) / workers
 
 
-def _sigmoid(x):
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
+class CpuLayer:
+    """See `protocol.Layer`. Unless it is frozen, it reads its weights afresh in every call."""
+
+    def __init__(self, spec: LayerSpec, weights: Sequence[Weights], frozen: bool) -> None:
+        self._spec, self._frozen = spec, frozen
+        self._weights = [array for direction in weights for array in direction]
+        self._packed: Block | None = None
+        self._step_seconds = choice.core_seconds(spec, 1, 1)
+
+    def forward(
+        self, x: Array, initial: State, steps: Steps, y: Array, final: State, saved: Array | None
+    ) -> None:
+        arrays = [x, *initial, saved, y, *final, None, None, None, None, *self._weights]
+        self._run(False, self._frozen, False, steps, arrays)
+
+    def backward(
+        self,
+        x: Array,
+        initial: State,
+        steps: Steps,
+        saved: Array,
+        grad_y: Array | None,
+        grad_final: State,
+        grad_x: Array | None,
+        grad_initial: State,
+        grad_weights: Sequence[Weights],
+    ) -> None:
+        reverse = None if grad_x is None or self._spec.directions == 1 else np.empty_like(grad_x)
+        arrays = [x, *initial, saved, grad_y, *grad_final, grad_x, reverse, *grad_initial]
+        arrays += self._weights + [array for direction in grad_weights for array in direction]
+        self._run(True, False, grad_x is not None, steps, arrays)
+
+    def _run(
+        self, backward: bool, frozen: bool, grad_x: bool, steps: Steps, arrays: list[Array | None]
+    ) -> None:
+        """`arrays` are the job's, from x on."""
+        T, B, _ = arrays[0].shape  # type: ignore[union-attr]
+        bound = T if T <= _EXACT_STEPS else 1 << (T - 1).bit_length()
+        call = Call(self._spec, bound, B, backward, frozen, grad_x)
+        if self._step_seconds * T * B < choice.SERIAL_SECONDS:
+            job = plan(call, 1, 1, preferred())  # even asking for the counts would be felt
+        else:
+            job = plan(call, threads.count_for_call(), threads.cores(), preferred())
+
+        scratch, stages = memory.take_scratch(job.scratch_bytes), job.stages
+        packed = self._packed if frozen else None
+        if job.pack and not packed:
+            stages = (job.pack, *stages)
+            packed = Block(job.packed_bytes) if frozen else None
+        packed_address = packed.address if packed else scratch.address + job.packed
+
+        arrays[:0] = *_ranks(steps.lengths, T, B), steps.resets
+        fields = [0 if array is None else id(array) for array in arrays]
+        scratch.bytes[: len(job.image)] = job.image
+        layout = f"{3 + len(fields)}q"
+        struct.pack_into(
+            layout, scratch.bytes, CALL_FIELDS, T, scratch.address, packed_address, *fields
+        )
+
+        if self._step_seconds * T * (1 + B / 6) * (1 + backward) < _LONG_SECONDS:
+            _run_stages(job, stages, scratch)
+        else:
+            pool.run_interruptibly(
+                lambda: _run_stages(job, stages, scratch, arrays, packed),
+                lambda: scratch.bytes.__setitem__(job.cancelled, 1),
+            )
+        if packed:
+            self._packed = packed
+        memory.return_scratch(scratch)
+        events.launched("cpu", job.kernel)
 
 
-def _start(state, d, shape, dtype):
-    return np.zeros(shape, dtype) if state is None else state[d].copy()
+layer = CpuLayer
 
 
-def _walk(steps, T, B, d):
-    """Each step, its live rows and those of them that enter it with a zero state."""
-    lengths = np.full(B, T) if steps.lengths is None else np.clip(steps.lengths, 0, T)
-    for t in reversed(range(T)) if d else range(T):
-        rows = np.flatnonzero(lengths > t)
-        cut = rows[:0]
-        if steps.resets is not None and t + d < T:
-            cut = np.flatnonzero((lengths > t + d) & steps.resets[t + d])
-        yield t, rows, cut
+def _ranks(lengths: Array | None, T: int, B: int) -> tuple[Array, Array | None]:
+    """The rows from longest to shortest, and their lengths in that order."""
+    if lengths is None:
+        return np.arange(B), None
+    clamped = np.minimum(np.maximum(lengths, 0, dtype=np.int64), T)
+    order = np.argsort(-clamped, kind="stable")
+    return order, clamped[order]
 
 
-class layer:
-    def __init__(self, spec, weights, frozen):
-        self.spec, self.weights = spec, weights
-
-    @np.errstate(all="ignore")
-    def forward(self, x, initial, steps, y, final, saved):
-        spec, (T, B, _) = self.spec, x.shape
-        H, P = spec.hidden_size, spec.output_size
-        events.launched("cpu", f"{spec.cell}_forward")
-        y[...] = 0
-        for d, w in enumerate(self.weights):
-            h, c = _start(initial.h, d, (B, P), y.dtype), _start(initial.c, d, (B, H), y.dtype)
-            for t, rows, cut in _walk(steps, T, B, d):
-                h[cut], c[cut] = 0, 0
-                a, b = x[t, rows] @ w.weight_ih.T, h[rows] @ w.weight_hh.T
-                if spec.bias:
-                    a, b = a + w.bias_ih, b + w.bias_hh
-                if spec.cell == "lstm":
-                    i, f, g, o = np.split(a + b, 4, 1)
-                    i, f, g, o = _sigmoid(i), _sigmoid(f), np.tanh(g), _sigmoid(o)
-                    keep = [i, f, g, o, c[rows], h[rows]]
-                    c[rows] = f * c[rows] + i * g
-                    out = o * np.tanh(c[rows])
-                    h[rows] = out @ w.weight_hr.T if spec.proj_size else out
-                else:
-                    r, z = np.split(_sigmoid((a + b)[:, : 2 * H]), 2, 1)
-                    n = np.tanh(a[:, 2 * H :] + r * b[:, 2 * H :])
-                    keep = [r, z, n, b[:, 2 * H :], n, h[rows]]
-                    h[rows] = (1 - z) * n + z * h[rows]
-                y[t, rows, d * P : (d + 1) * P] = h[rows]
-                if saved is not None:
-                    saved.reshape(T, B, spec.directions, -1)[t, rows, d] = np.hstack(keep)
-            final.h[d] = h
-            if final.c is not None:
-                final.c[d] = c
-
-    @np.errstate(all="ignore")
-    def backward(self, x, initial, steps, saved, grad_y, grad_final, grad_x, grad_initial, grads):
-        spec, (T, B, _) = self.spec, x.shape
-        H, P = spec.hidden_size, spec.output_size
-        events.launched("cpu", f"{spec.cell}_backward")
-        if grad_x is not None:
-            grad_x[...] = 0
-        for d, w in enumerate(self.weights):
-            dh = _start(grad_final.h, d, (B, P), spec.dtype)
-            dc = _start(grad_final.c, d, (B, H), spec.dtype)
-            sums = [np.float64(0)] * 5
-            for t, rows, cut in reversed(list(_walk(steps, T, B, d))):
-                kept = saved.reshape(T, B, spec.directions, -1)[t, rows, d]
-                i, f, g, o, c, h = np.split(kept, np.arange(1, 6) * H, 1)
-                e, hr = dh[rows], 0
-                if grad_y is not None:
-                    e = e + grad_y[t, rows, d * P : (d + 1) * P]
-                if spec.cell == "lstm":
-                    tc = np.tanh(f * c + i * g)
-                    if spec.proj_size:
-                        hr, e = e.T @ (o * tc), e @ w.weight_hr
-                    k = dc[rows] + e * o * (1 - tc * tc)
-                    parts = k * g * i * (1 - i), k * c * f * (1 - f), k * i * (1 - g * g)
-                    a = b = np.hstack([*parts, e * tc * o * (1 - o)])
-                    dc[rows], dh[rows] = k * f, b @ w.weight_hh
-                else:
-                    dn = e * (1 - f) * (1 - g * g)
-                    parts = dn * o * i * (1 - i), e * (h - g) * f * (1 - f)
-                    a, b = np.hstack([*parts, dn]), np.hstack([*parts, dn * i])
-                    dh[rows] = e * f + b @ w.weight_hh
-                dh[cut], dc[cut] = 0, 0
-                if grad_x is not None:
-                    grad_x[t, rows] += a @ w.weight_ih
-                terms = a.T @ x[t, rows], b.T @ h, a.sum(0), b.sum(0), hr
-                sums = [total + term for total, term in zip(sums, terms, strict=True)]
-            for into, total in zip(grads[d], sums, strict=True):
-                if into is not None:
-                    into[...] = total
-            for into, part in zip(grad_initial, (dh, dc), strict=True):
-                if into is not None:
-                    into[d] = part
+def _run_stages(job: Plan, stages: Sequence[Any], scratch: Block, *in_use: object) -> None:
+    """`in_use` stays alive to the end, even if an interrupted caller does not wait for that."""
+    for index, stage in enumerate(stages):
+        if index:
+            scratch.bytes[job.counters] = job.image[job.counters]
+        if job.workers == 1:
+            stage.ctypes(scratch.address)
+        else:
+            pool.run(stage, scratch.address, job.workers)

@@ -25,8 +25,7 @@ def get_num_threads() -> int:
         return _chosen
     if text := os.environ.get("METALRNN_NUM_THREADS", "").strip():
         return _checked(int(text) if text.isdecimal() else text, "METALRNN_NUM_THREADS")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    return cores()
 
 
 def set_num_threads(n: int | None) -> None:
@@ -35,6 +34,17 @@ def set_num_threads(n: int | None) -> None:
     if n is not None and (isinstance(n, bool) or not hasattr(n, "__index__")):
         raise TypeError(f"n must be an integer or None, got {type(n).__name__}")
     _chosen = None if n is None else _checked(operator.index(n), "n")
+
+
+def cores() -> int:
+    """How many this process may run on."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, MAX_THREADS)
+
+
+def count_for_call() -> int:
+    team = host_team()
+    return min(team.count(), MAX_THREADS) if team else get_num_threads()
 
 
 def _checked(count: int | str, name: str) -> int:
@@ -57,11 +67,11 @@ class HostTeam:
 
     def __init__(self, count: Callable[[], int], library: str | None) -> None:
         self.count = count
-        self.parallel = (
-            0  # the address of GOMP_parallel, which LLVM's and Intel's runtimes have too
-        )
-        if library and (entry := getattr(ctypes.CDLL(library), "GOMP_parallel", None)):
-            self.parallel = ctypes.cast(entry, ctypes.c_void_p).value or 0
+        # GNU's name for starting a parallel region. LLVM's and Intel's runtimes have it too.
+        self.parallel = getattr(ctypes.CDLL(library), "GOMP_parallel", None) if library else None
+        if self.parallel:
+            self.parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+            self.parallel.restype = None
 
     def call(
         self,
@@ -78,3 +88,4 @@ class HostTeam:
 
 
 _host: ContextVar[HostTeam | None] = ContextVar("host", default=None)
+host_team = _host.get

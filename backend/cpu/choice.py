@@ -1,0 +1,131 @@
+"""Which way a layer runs. It depends on the shape, the thread count and stored tuning alone."""
+
+import functools
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from metalrnn.backend import tuning
+from metalrnn.backend.cpu import machine
+from metalrnn.backend.protocol import Cell, LayerSpec
+from metalrnn.refimpl._jit import source_digest
+
+Method: TypeAlias = Literal["packed", "in_place", "blas"]
+Split: TypeAlias = Literal["serial", "rows", "units"]
+
+CACHE_BYTES = 1 << 20  # the weights that one core is taken to keep near it
+FLOPS = 1e11  # of one core, in float32
+SERIAL_SECONDS = 20e-6  # less work than this does not pay for a second thread
+
+_FEW_ROWS = 6  # with fewer, a product takes as long: it waits for its weights
+_MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
+_IN_PLACE_TOKENS = 8  # packing costs about as much as reading the weights this many times
+_BLAS_TOKENS, _BLAS_WEIGHTS = 256, 1 << 16  # the smallest product that counts as large
+
+
+class Call(NamedTuple):
+    spec: LayerSpec
+    T: int  # at most
+    B: int
+    backward: bool
+    frozen: bool = False
+    grad_x: bool = False
+
+
+class Choice(NamedTuple):
+    kernel: str
+    method: Method
+    workers: int
+    shares: int  # of the rows
+    seats: int  # the most workers that one lane can use
+    chunk_steps: int
+
+
+def kernel_name(cell: Cell, backward: bool, method: Method, split: Split) -> str:
+    return f"{cell}_{'backward' if backward else 'forward'}_{method}_{split}"
+
+
+def ways(backward: bool) -> list[tuple[Method, Split]]:
+    methods: list[Method] = ["packed"] if backward else ["packed", "in_place"]
+    if machine.gemm(4) and machine.gemm(8):
+        methods.append("blas")
+    return [(method, split) for method in methods for split in get_args(Split)]
+
+
+def weight_count(spec: LayerSpec, recurrent_only: bool = False) -> int:
+    """Of one direction."""
+    depth = spec.output_size + (0 if recurrent_only else spec.input_size)
+    return (spec.gates * depth + spec.proj_size) * spec.hidden_size
+
+
+def core_seconds(spec: LayerSpec, T: int, B: int) -> float:
+    """Roughly the time of a forward pass on one core."""
+    cell = 64 * spec.hidden_size + 2048  # the gates and the bookkeeping, in multiply-adds
+    row = (weight_count(spec) + cell) * spec.dtype.itemsize / 4
+    return 2 * spec.directions * row * T * max(B, _FEW_ROWS) / FLOPS
+
+
+def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Choice:
+    spec, B = call.spec, call.B
+    seconds = core_seconds(spec, call.T, B) * (2 if call.backward else 1)
+    threads = max(1, min(threads, int(2 * seconds / SERIAL_SECONDS)))
+    method, shares, seats = _method(call), _shares(call, threads), 1
+    if threads > 1:
+        step = 2 * weight_count(spec, call.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS
+        seats = max(1, int(step / _MEMBER_SECONDS))
+    threads = min(threads, spec.directions * shares * seats)
+    split: Split = "serial"
+    if threads > 1:
+        split = "rows" if threads <= spec.directions * shares else "units"
+    workers = min(threads, cores)  # more could only take turns; the shares, and so the bits, stay
+    chunk_steps = _chunk_steps(call, method, -(-B // shares))
+
+    for way in ways(call.backward):
+        if kernel_name(spec.cell, call.backward, *way) in preferred:
+            method, wanted = way
+            if wanted != split:
+                # A small call then has the parts of a large one: uneven shares, several chunks.
+                split, chunk_steps = wanted, min(chunk_steps, -(-call.T // 3))
+                shares = min(B, 3) if split == "rows" else 1
+                seats = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[split]
+            break
+    name = kernel_name(spec.cell, call.backward, method, split)
+    return Choice(name, method, workers, shares, min(seats, workers), chunk_steps)
+
+
+def _method(call: Call) -> Method:
+    spec, tokens = call.spec, call.T * call.B
+    if tokens <= _IN_PLACE_TOKENS and not (call.frozen or call.backward):
+        return "in_place"
+    large = spec.gates * spec.hidden_size * spec.input_size >= _BLAS_WEIGHTS
+    if large and tokens >= _BLAS_TOKENS and machine.gemm(spec.dtype.itemsize):
+        return "blas" if tuned().get(tuning_key(spec, call.backward)) == "blas" else "packed"
+    return "packed"
+
+
+def _shares(call: Call, threads: int) -> int:
+    """Shares of the rows never wait for each other, but each of them reads all the weights."""
+    recurrent = weight_count(call.spec, True) * call.spec.dtype.itemsize
+    fewest_rows = 8 if recurrent <= CACHE_BYTES * 3 // 4 else 64
+    most = max(1, min(threads // call.spec.directions, call.B // fewest_rows))
+    # Lanes that the threads can be dealt to evenly.
+    return max(n for n in range(1, most + 1) if n == 1 or threads % (n * call.spec.directions) == 0)
+
+
+def _chunk_steps(call: Call, method: Method, rows: int) -> int:
+    """Long enough to pay for a pass over the input weights, and short enough to stay in cache."""
+    small = weight_count(call.spec) * call.spec.dtype.itemsize <= CACHE_BYTES // 2
+    tokens = 1024 if method == "blas" else 128 if call.backward else 24 if small else 192
+    return max(1, min(call.T, tokens // rows))
+
+
+def tuning_key(spec: LayerSpec, backward: bool) -> str:
+    return f"large {spec.dtype} products, {'backward' if backward else 'forward'}"
+
+
+def tuning_identity() -> tuple[str, str]:
+    """The device and the digest that this machine's tuning is stored under."""
+    return f"cpu {machine.description()}", source_digest("_forward", "_backward")
+
+
+@functools.cache
+def tuned() -> dict[str, str]:
+    return tuning.load(*tuning_identity())

@@ -1,0 +1,212 @@
+"""Turns a call's shape into a job: its buffers' places in scratch memory, and its stages."""
+
+import dataclasses
+import functools
+import math
+from array import array
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from metalrnn.backend.cpu import machine
+from metalrnn.backend.cpu.choice import CACHE_BYTES, Call, Choice, choose, weight_count
+from metalrnn.backend.protocol import LayerSpec, Weights
+from metalrnn.refimpl import _job
+from metalrnn.refimpl._backward import backward
+from metalrnn.refimpl._forward import forward
+from metalrnn.refimpl._job import JOB_BYTES, LINE, Job, Matrix
+from metalrnn.refimpl._native import record_dtype
+from metalrnn.refimpl._pack import pack_backward, pack_forward
+from metalrnn.refimpl._schedule import WORKER_RECORD_BYTES
+from metalrnn.refimpl._simd_cells import SAVED
+from metalrnn.refimpl._simd_matrix import PANEL_VECTORS
+from metalrnn.refimpl._weight_gradients import finish_gradients
+
+CALL_FIELDS: int = record_dtype(Job).fields["T"][1]  # type: ignore[index]
+
+_METHODS = {"packed": _job.PACKED, "in_place": _job.IN_PLACE, "blas": _job.BLAS}
+_CACHE_LINE = 64
+_PLAIN_CHUNKS = 64  # the most that are added one after another, if the call is short enough
+
+
+class Plan(NamedTuple):
+    kernel: str
+    image: bytes  # the start of the scratch memory, but for the fields that change with each call
+    counters: slice  # the part of it that each stage needs afresh
+    cancelled: int
+    scratch_bytes: int
+    packed: int  # where in the scratch the packed weights go, unless the layer keeps them
+    packed_bytes: int
+    pack: Any  # the driver that packs them; None if they are read in place
+    stages: tuple[Any, ...]  # drivers
+    workers: int
+
+
+class _Space:
+    """Hands out aligned offsets."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        start = self.size
+        self.size += _up(size, LINE) * LINE
+        return start
+
+
+def _up(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+@functools.lru_cache(maxsize=512)
+def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Plan:
+    choice = choose(call, threads, cores, preferred)
+    job = _new_job(call, choice)
+    rows = _up(call.B, job.shares)
+    lane, packed = _Space(), _Space()
+    (_lay_out_backward if call.backward else _lay_out_forward)(job, call, rows, lane, packed)
+    job.lane_bytes, job.packed_bytes = lane.size, packed.size
+
+    space, lanes = _Space(), job.directions * job.shares
+    space.take(JOB_BYTES + 8 * 2 * job.directions * len(Weights._fields))
+    job.cancelled, job.counter = space.take(8), space.take(8)
+    job.queue_bytes = (2 + job.slots) * LINE
+    job.queues = space.take(lanes * job.queue_bytes)
+    counters = slice(job.counter, space.size)
+    tile_rows = rows * job.chunk_steps if call.grad_x else rows
+    job.worker_bytes = WORKER_RECORD_BYTES + _up(tile_rows * SAVED * job.vector_bytes, LINE) * LINE
+    job.worker_records = space.take(job.workers * job.worker_bytes)
+    job.lanes = space.take(lanes * job.lane_bytes)
+
+    pack = None
+    if job.method != _job.IN_PLACE:
+        pack = machine.driver(pack_backward if call.backward else pack_forward)
+    packed_bytes = job.directions * job.packed_bytes
+    packed_start = space.take(packed_bytes if pack and not call.frozen else 0)
+    stages = (backward, finish_gradients) if call.backward else (forward,)
+    return Plan(
+        kernel=choice.kernel,
+        image=array("q", _words(job)).tobytes().ljust(counters.stop, b"\0"),
+        counters=counters,
+        cancelled=job.cancelled,
+        scratch_bytes=space.size,
+        packed=packed_start,
+        packed_bytes=packed_bytes,
+        pack=pack,
+        stages=tuple(map(machine.driver, stages)),
+        workers=job.workers,
+    )
+
+
+def _words(record: Any) -> Iterator[int]:
+    for value in vars(record).values():
+        if isinstance(value, int):
+            yield value
+        else:
+            yield from _words(value)
+
+
+def _new_job(call: Call, choice: Choice) -> Job:
+    spec, target = call.spec, machine.target(call.spec.dtype.itemsize)
+    slots = _up(choice.workers, spec.directions * choice.shares)
+    ih, hh, hr = _matrices(spec)
+    zeros, one = machine.constants(spec.dtype)
+    return Job(
+        B=call.B,
+        H=spec.hidden_size,
+        P=spec.output_size,
+        directions=spec.directions,
+        projected=spec.proj_size > 0,
+        memory_is_h=spec.cell == "gru",
+        ih=ih,
+        hh=hh,
+        hr=hr,
+        routines=machine.routines(spec.cell, target),
+        itemsize=target.itemsize,
+        vector_bytes=target.vector_bytes,
+        vector_size=target.lanes,
+        tile_vectors=target.tile_vectors,
+        zeros=zeros,
+        one=one,
+        method=_METHODS[choice.method],
+        streaming=weight_count(spec) * target.itemsize > slots * CACHE_BYTES,
+        chunk_steps=choice.chunk_steps,
+        shares=choice.shares,
+        workers=choice.workers,
+        slots=slots,
+        seats=choice.seats,
+    )
+
+
+def _matrices(spec: LayerSpec) -> tuple[Matrix, Matrix, Matrix]:
+    place, H = Weights._fields.index, spec.hidden_size
+    return (
+        Matrix(place("weight_ih"), place("bias_ih") * spec.bias, spec.gates, H, spec.input_size),
+        Matrix(place("weight_hh"), place("bias_hh") * spec.bias, spec.gates, H, spec.output_size),
+        Matrix(place("weight_hr"), 0, 1, spec.proj_size, H if spec.proj_size else 0),
+    )
+
+
+def _row(job: Job, size: int) -> int:
+    """An odd number of whole cache lines, so that a column does not crowd into a few cache sets."""
+    return (_up(size * job.itemsize, _CACHE_LINE) | 1) * _CACHE_LINE
+
+
+def _lay_out_forward(job: Job, call: Call, rows: int, lane: _Space, packed: _Space) -> None:
+    for matrix in job.ih, job.hh, job.hr:
+        vectors = PANEL_VECTORS if matrix is job.hr else matrix.gates
+        matrix.panel_units = vectors * job.vector_size // matrix.gates
+        matrix.panels = _up(matrix.units, matrix.panel_units)
+        matrix.panel_bytes = (1 + matrix.depth) * vectors * job.vector_bytes
+        matrix.packed = packed.take(matrix.panels * matrix.panel_bytes)
+    # A few tasks a slot leave something to steal, and cost little to hand out.
+    job.step_tasks = min(job.hh.panels, 4 * job.slots if job.seats > 1 else 1)
+
+    tokens, gates = rows * job.chunk_steps, job.ih.gates
+    job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
+    job.h, job.memory = lane.take(2 * rows * job.h_row), lane.take(rows * job.memory_row)
+    job.ih.inputs_row, job.hr.inputs_row = _row(job, job.ih.depth), _row(job, job.H)
+    job.ih.inputs = lane.take(tokens * job.ih.inputs_row)
+    job.hr.inputs = lane.take(job.projected * rows * job.hr.inputs_row)
+    if job.method == _job.BLAS:
+        job.from_x_row, job.from_x_block = _row(job, gates * job.H), job.vector_bytes
+        job.from_x = lane.take(tokens * job.from_x_row)
+    else:
+        job.from_x_row = gates * job.vector_bytes
+        job.from_x_block = tokens * job.from_x_row
+        job.from_x = lane.take(job.hh.panels * job.from_x_block)
+
+
+def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Space) -> None:
+    tokens, matrices = rows * job.chunk_steps, (job.ih, job.hh, job.hr)
+    job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
+    job.h, job.memory = lane.take(rows * job.h_row), lane.take(rows * job.memory_row)
+    job.targets = lane.take(8 * tokens)
+    if job.method == _job.BLAS:
+        job.from_x_row = _row(job, job.ih.depth)
+        job.from_x = lane.take(tokens * job.from_x_row)
+
+    for matrix in matrices:
+        columns = job.P if matrix is job.hr else matrix.gates * matrix.units  # hr's holds grad_y
+        matrix.inputs_row, matrix.grads_row = _row(job, matrix.depth + 1), _row(job, columns)
+        matrix.inputs = lane.take(tokens * matrix.inputs_row)
+        shared = matrix is job.hh and not job.memory_is_h  # an LSTM's two products are only added
+        matrix.grads = job.ih.grads if shared else lane.take(tokens * matrix.grads_row)
+        if matrix is not job.ih or (call.grad_x and job.method != _job.BLAS):
+            vectors = _up(matrix.depth, job.vector_size)
+            matrix.panels = min(vectors, _up(vectors, PANEL_VECTORS * job.slots) * job.slots)
+            matrix.packed = packed.take(vectors * job.vector_bytes * matrix.gates * matrix.units)
+    _lay_out_sums(job, _up(call.T, job.chunk_steps), lane)
+
+
+def _lay_out_sums(job: Job, chunks: int, lane: _Space) -> None:
+    panel_row = PANEL_VECTORS * job.vector_bytes
+    for matrix in job.ih, job.hh, job.hr:
+        panels = _up(matrix.gates * matrix.units * job.itemsize, panel_row)
+        matrix.sums_row, matrix.sums_panel = panel_row, (matrix.depth + 1) * panel_row
+        if job.method == _job.BLAS:
+            matrix.sums_row, matrix.sums_panel = panels * panel_row, panel_row
+        matrix.sums = lane.take(panels * (matrix.depth + 1) * panel_row)
+    job.sums_bytes = lane.size - job.ih.sums
+    if chunks > _PLAIN_CHUNKS:
+        job.fold_chunks = max(_PLAIN_CHUNKS // 2, math.isqrt(chunks))
+        job.totals = lane.take(job.sums_bytes) - job.ih.sums

@@ -1,0 +1,106 @@
+"""Runs a native job on several threads: a host library's if it has some, else our own.
+
+A job is `entry(address)`. Any number of threads may call it, and when all of them have returned
+it is done.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from metalrnn.backend.cpu import threads
+from metalrnn.backend.cpu.memory import Block
+from metalrnn.refimpl import _pool
+from metalrnn.refimpl._jit import callback
+
+
+def run(entry: Any, address: int, workers: int) -> None:
+    """Run a compiled callback on up to `workers` threads, this one among them, without the GIL."""
+    team = threads.host_team()
+    # OpenMP's threads do not survive a fork, and it waits for every one, even without a core.
+    if team and team.parallel and not _forked and workers <= team.count() <= threads.cores():
+        team.parallel(entry.address, address, team.count(), 0)  # another size would respawn them
+    else:
+        _own.run(entry.address, address, workers - 1)
+
+
+def run_interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
+    """Do long native work on another thread, since Python sees Ctrl-C only while it runs Python."""
+    failures: list[Exception] = []
+    finished = threading.Event()
+
+    def run_and_report() -> None:
+        try:
+            work()
+        except Exception as failure:
+            failures.append(failure)
+        finished.set()
+
+    thread = threading.Thread(target=run_and_report, name="metalrnn-call", daemon=True)
+    try:
+        if threading.current_thread() is not threading.main_thread() or not _started(thread):
+            return work()
+        while not finished.wait(0.1):  # the signal may have gone to another thread
+            pass
+    except BaseException:
+        cancel()
+        if thread.is_alive():
+            thread.join()
+        raise
+    if failures:
+        raise failures[0]
+
+
+def _started(thread: threading.Thread) -> bool:
+    """False if the process may have no more threads. The work then goes on with fewer."""
+    with contextlib.suppress(RuntimeError):
+        thread.start()
+        return True
+    return False
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._memory = Block(_pool.POOL_BYTES)
+        self._memory.array[:] = 0
+        libc = ctypes.CDLL(None)
+        libc.pthread_mutex_init(ctypes.c_void_p(self._memory.address + _pool.MUTEX), None)
+        libc.pthread_cond_init(ctypes.c_void_p(self._memory.address + _pool.CONDITION), None)
+        self._threads = 0
+        self._growing = threading.Lock()
+
+    def run(self, entry: int, address: int, helpers: int) -> None:
+        if self._threads < helpers:
+            self._grow(helpers)
+        _entries()[0](self._memory.address, entry, address, helpers)
+
+    def _grow(self, size: int) -> None:
+        _entries()  # any compile happens on the caller's thread
+        with self._growing:
+            while self._threads < size:
+                name, number = f"metalrnn-{self._threads}", (self._threads,)
+                if not _started(threading.Thread(None, self._serve, name, number, daemon=True)):
+                    return
+                self._threads += 1
+
+    def _serve(self, number: int) -> None:
+        _entries()[1](self._memory.address, number)
+
+
+@functools.cache
+def _entries() -> tuple[Any, Any]:
+    offer = callback(_pool.offer, "void(int64, int64, int64, int64)")
+    return offer.ctypes, callback(_pool.serve, "void(int64, int64)").ctypes
+
+
+def _after_fork() -> None:
+    global _own, _forked
+    _own, _forked = _Pool(), True
+
+
+_own, _forked = _Pool(), False
+os.register_at_fork(after_in_child=_after_fork)

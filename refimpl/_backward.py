@@ -1,0 +1,249 @@
+"""Backpropagation through time, for every cell type and float width.
+
+A chunk's steps leave the gradients of their gates in the lane. The chunk's share of grad_x and of
+the weights' gradients is taken from there at once, while they are still in the cache.
+"""
+
+from metalrnn.refimpl._jit import helper
+from metalrnn.refimpl._job import BLAS, Job, Matrix, Worker, job_at
+from metalrnn.refimpl._lane import (
+    Rows,
+    batch_row,
+    copy,
+    go_to,
+    is_cut,
+    live_rows,
+    read_row,
+    row_of,
+    saved_block,
+    weight_array,
+    zero,
+    zero_cut_rows,
+)
+from metalrnn.refimpl._native import call, data, load, store, stride
+from metalrnn.refimpl._pack import backward_panel, vectors_in
+from metalrnn.refimpl._product import multiply, multiply_by_blas
+from metalrnn.refimpl._schedule import (
+    cancelled,
+    close_lane,
+    enlist,
+    join_lane,
+    next_number,
+    next_task,
+    share,
+)
+from metalrnn.refimpl._simd_cells import SAVED
+from metalrnn.refimpl._weight_gradients import add_chunk
+
+
+def backward(address: int) -> None:
+    job = job_at(address)
+    number = next_number(job)
+    if number >= job.workers:
+        return
+    me = enlist(job, number)
+    while join_lane(job, me):
+        while next_task(job, me, 1, 0):
+            _start_lane(job, me)
+        end, chunk = job.T, 0
+        while end > 0 and not cancelled(job):
+            first = max(end - job.chunk_steps, 0)
+            while next_task(job, me, job.slots, 0):
+                _gather(job, me, first, end, me.task)
+            rows = _run_steps(job, me, first, end)
+            tasks = 1 if job.method == BLAS else job.ih.panels
+            while next_task(job, me, tasks if job.grad_x else 0, 0):
+                _input_gradient(job, me, me.task, rows)
+            add_chunk(job, me, rows, chunk, first == 0)
+            end, chunk = first, chunk + 1
+        close_lane(job, me)
+        while next_task(job, me, 1, 0):
+            _store_state(job, me)
+
+
+@helper
+def _start_lane(job: Job, me: Worker) -> None:
+    for r in range(me.rows):
+        h, memory = me.lane + job.h + r * job.h_row, me.lane + job.memory + r * job.memory_row
+        read_row(job, me, h, job.h_final, me.direction, r, job.P)
+        read_row(job, me, memory, job.c_final, me.direction, r, job.H)
+    rows = me.rows * job.chunk_steps
+    for matrix in (job.ih, job.hh, job.hr):
+        # A column of ones makes the bias's gradient one more row of the weight's.
+        if matrix.bias:
+            ones = (me.lane + matrix.inputs + matrix.depth * job.itemsize, matrix.inputs_row)
+            copy(job, ones, (job.one, 0), rows, 1)
+        columns = matrix.gates * matrix.units
+        padding = (me.lane + matrix.grads + columns * job.itemsize, matrix.grads_row)
+        zero(job, padding, rows, vectors_in(job, columns) * job.vector_size - columns)
+
+
+@helper
+def _store_state(job: Job, me: Worker) -> None:
+    grad_h, grad_memory = me.lane + job.h, me.lane + job.memory
+    if job.memory_is_h:
+        call(job.routines.add, grad_h, job.h_row, grad_memory, job.memory_row, me.rows, job.H)
+    for r in range(me.rows):
+        if job.grad_h0:
+            out = row_of(job, me, job.grad_h0, me.direction, r)
+            copy(job, (out, 0), (grad_h + r * job.h_row, 0), 1, job.P)
+        if job.grad_c0:
+            out = row_of(job, me, job.grad_c0, me.direction, r)
+            copy(job, (out, 0), (grad_memory + r * job.memory_row, 0), 1, job.H)
+
+
+@helper
+def _inputs(me: Worker, matrix: Matrix, chunk_row: int) -> Rows:
+    return me.lane + matrix.inputs + chunk_row * matrix.inputs_row, matrix.inputs_row
+
+
+@helper
+def _grads(me: Worker, matrix: Matrix, chunk_row: int) -> Rows:
+    return me.lane + matrix.grads + chunk_row * matrix.grads_row, matrix.grads_row
+
+
+@helper
+def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
+    """Bring together what a share of the chunk's steps were given, latest step first."""
+    low, high = share(end - first, job.slots, task)
+    me.chunk_row = 0
+    for index in range(high):
+        go_to(job, me, end - 1 - index)
+        if index >= low:
+            _gather_rows(job, me)
+            _recover_h(job, me)
+        me.chunk_row += me.live
+
+
+@helper
+def _gather_rows(job: Job, me: Worker) -> None:
+    """Copy a step of x and of grad_y, and note where its grad_x goes."""
+    size = job.ih.depth
+    grad_x = data(job.reverse_grad_x if me.direction else job.grad_x) if job.grad_x else 0
+    for r in range(me.rows):
+        target = grad_x + (me.t * job.B + batch_row(job, me, r)) * size * job.itemsize
+        if r < me.live:
+            row = me.chunk_row + r
+            store(me.lane + job.targets + 8 * row, target)
+            read_row(job, me, _inputs(me, job.ih, row)[0], job.x, me.t, r, size)
+            source, step = job.zeros, 0
+            if job.y:
+                step = stride(job.y, 2)
+                source = row_of(job, me, job.y, me.t, r) + me.direction * job.P * step
+            call(job.routines.copy, _grads(me, job.hr, row), source, 0, step, 1, job.P)
+        elif job.grad_x:
+            zero(job, (target, 0), 1, size)
+
+
+@helper
+def _recover_h(job: Job, me: Worker) -> None:
+    """Find the h that entered a step. Keeping it would take a sixth more memory."""
+    h = _inputs(me, job.hh, me.chunk_row)
+    before = me.t - 1 + 2 * me.direction
+    carried = min(me.live, live_rows(job, me, before)) if me.step else 0
+    if job.projected:
+        copy(job, h, saved_block(job, me, before, job.H), carried, job.P)
+        _recover_output(job, me, me.t, _inputs(me, job.hr, me.chunk_row), me.live)
+    else:
+        _recover_output(job, me, before, h, carried)
+    for r in range(carried, me.live):
+        read_row(job, me, h[0] + r * h[1], job.h0, me.direction, r, job.P)
+    zero_cut_rows(job, me, me.t, h, job.P)
+
+
+@helper
+def _recover_output(job: Job, me: Worker, t: int, out: Rows, rows: int) -> None:
+    for block in range(vectors_in(job, job.H)):
+        unit = block * job.vector_size
+        into, width = (out[0] + unit * job.itemsize, out[1]), min(job.vector_size, job.H - unit)
+        unused = (0, 0, 0, 0, 0, 0)  # memory, y and its order
+        call(job.routines.advance, saved_block(job, me, t, unit), into, unused, rows, width)
+
+
+@helper
+def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
+    """Go back through a chunk, and give its number of rows.
+
+    A panel of grad_h needs all the gates of the later step, but its own units need nothing else.
+    So one task carries the later step's gradient to a panel, and takes that panel through this one.
+    """
+    me.chunk_row = later_rows = 0
+    for step in range(end - 1, first - 2, -1):
+        go_to(job, me, step)
+        if step < first:
+            me.live = 0  # only the carry is left
+        if later_rows or me.live:
+            while next_task(job, me, job.hh.panels, step & 1):
+                _carry_and_step(job, me, me.task, later_rows)
+        while next_task(job, me, job.hr.panels if me.live else 0, 0):
+            _, unit, units = backward_panel(job, job.hr, me.direction, me.task)
+            tile = (me.tile, SAVED * job.vector_bytes)
+            _multiply_back(job, me, job.hr, me.task, tile, me.chunk_row, me.live)
+            _differentiate(job, me, unit, units, tile, (job.zeros, 0))
+        later_rows = me.live
+        me.chunk_row += me.live
+    return me.chunk_row
+
+
+@helper
+def _carry_and_step(job: Job, me: Worker, panel: int, later_rows: int) -> None:
+    _, unit, units = backward_panel(job, job.hh, me.direction, panel)
+    grad_h = (me.lane + job.h + unit * job.itemsize, job.h_row)
+    _multiply_back(job, me, job.hh, panel, grad_h, me.chunk_row - later_rows, later_rows)
+    for r in range(later_rows if job.resets else 0):
+        if is_cut(job, me, r, me.t + 1 - 2 * me.direction):
+            zero(job, (grad_h[0] + r * grad_h[1], 0), 1, units)
+
+    start, row = _grads(me, job.hr, me.chunk_row)
+    grad_y = (start + unit * job.itemsize, row)
+    if job.projected:
+        call(job.routines.add, grad_y, grad_h, me.live, units)
+    elif me.live:
+        _differentiate(job, me, unit, units, grad_h, grad_y)
+
+
+@helper
+def _differentiate(job: Job, me: Worker, first: int, units: int, grad_h: Rows, more: Rows) -> None:
+    """Take some units back through the cell. The gradient of their output is `grad_h + more`."""
+    size = job.itemsize
+    memory = me.lane + job.memory + first * size
+    from_x, row = _grads(me, job.ih, me.chunk_row)
+    from_h, _ = _grads(me, job.hh, me.chunk_row)
+    for block in range(vectors_in(job, units)):
+        u = block * job.vector_size
+        call(
+            job.routines.differentiate,
+            saved_block(job, me, me.t, first + u),
+            (grad_h[0] + u * size, grad_h[1], more[0] + u * size, more[1]),
+            (memory + u * size, job.memory_row),
+            (from_x + (first + u) * size, from_h + (first + u) * size, row, job.H * size),
+            (me.live, min(job.vector_size, units - u)),
+        )
+    zero_cut_rows(job, me, me.t, (memory, job.memory_row), units)
+
+
+@helper
+def _multiply_back(
+    job: Job, me: Worker, matrix: Matrix, panel: int, out: Rows, chunk_row: int, rows: int
+) -> None:
+    """out = (the gradient of a product) @ W, for one panel of W's columns."""
+    address, _, columns = backward_panel(job, matrix, me.direction, panel)
+    shape = (rows, vectors_in(job, columns), matrix.gates * matrix.units)
+    multiply(job, out, (job.zeros, 0), _grads(me, matrix, chunk_row), address, shape, (0, 0))
+
+
+@helper
+def _input_gradient(job: Job, me: Worker, panel: int, rows: int) -> None:
+    ih = job.ih
+    if job.method == BLAS:
+        out, column, columns = (me.lane + job.from_x, job.from_x_row), 0, ih.depth
+        weights = (data(weight_array(job, me.direction, ih.weight)), columns * job.itemsize)
+        shape = (rows, columns, ih.gates * job.H)
+        multiply_by_blas(job, me, out, _grads(me, ih, 0), weights, shape, (False, False), False)
+    else:
+        out = (me.tile, SAVED * job.vector_bytes)
+        _, column, columns = backward_panel(job, ih, me.direction, panel)
+        _multiply_back(job, me, ih, panel, out, 0, rows)
+    for row in range(rows):
+        target = load(me.lane + job.targets + 8 * row) + column * job.itemsize
+        copy(job, (target, 0), (out[0] + row * out[1], 0), 1, columns)

@@ -1,0 +1,227 @@
+"""The forward time loop, for every cell type and float width."""
+
+from metalrnn.refimpl._jit import helper
+from metalrnn.refimpl._job import BLAS, IN_PLACE, Job, Matrix, Worker, job_at
+from metalrnn.refimpl._lane import (
+    Rows,
+    batch_row,
+    copy,
+    go_to,
+    is_cut,
+    length,
+    read_row,
+    row_of,
+    saved_block,
+    weight_array,
+    zero,
+    zero_cut_rows,
+)
+from metalrnn.refimpl._native import call, data, stride
+from metalrnn.refimpl._pack import forward_panel, vectors_in
+from metalrnn.refimpl._product import DEPTH_BLOCK, Region, multiply, multiply_by_blas
+from metalrnn.refimpl._schedule import (
+    cancelled,
+    close_lane,
+    enlist,
+    join_lane,
+    next_number,
+    next_task,
+    share,
+)
+from metalrnn.refimpl._simd_cells import SAVED
+from metalrnn.refimpl._simd_matrix import PANEL_VECTORS
+
+
+def forward(address: int) -> None:
+    job = job_at(address)
+    number = next_number(job)
+    if number >= job.workers:
+        return
+    me = enlist(job, number)
+    while join_lane(job, me):
+        while next_task(job, me, 1, 0):
+            _load_state(job, me)
+        first = 0
+        while first < job.T and not cancelled(job):
+            end = min(first + job.chunk_steps, job.T)
+            _run_chunk(job, me, first, end)
+            first = end
+        close_lane(job, me)
+        while next_task(job, me, 1, 0):
+            _store_state(job, me)
+
+
+@helper
+def _h(job: Job, me: Worker, step: int) -> int:
+    """The h that enters a step."""
+    return me.lane + job.h + (step & 1) * me.rows * job.h_row
+
+
+@helper
+def _load_state(job: Job, me: Worker) -> None:
+    for r in range(me.rows):
+        cut = me.direction == 0 and is_cut(job, me, r, 0)
+        h0, c0 = (0, 0) if cut else (job.h0, job.h0 if job.memory_is_h else job.c0)
+        for step in range(2):  # a short row joins the reverse direction at any step
+            read_row(job, me, _h(job, me, step) + r * job.h_row, h0, me.direction, r, job.P)
+        read_row(job, me, me.lane + job.memory + r * job.memory_row, c0, me.direction, r, job.H)
+
+
+@helper
+def _store_state(job: Job, me: Worker) -> None:
+    for r in range(me.rows):
+        h = _h(job, me, job.T if me.direction else length(job, me, r)) + r * job.h_row
+        copy(job, (row_of(job, me, job.h_final, me.direction, r), 0), (h, 0), 1, job.P)
+        if job.c_final:
+            c = me.lane + job.memory + r * job.memory_row
+            copy(job, (row_of(job, me, job.c_final, me.direction, r), 0), (c, 0), 1, job.H)
+
+
+@helper
+def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
+    while next_task(job, me, job.slots, 0):
+        _gather(job, me, first, end, me.task)
+    chunk_rows = 0
+    for step in range(first, end):
+        go_to(job, me, step)
+        chunk_rows += me.live
+    while job.method == BLAS and next_task(job, me, 1, 0):
+        _multiply_inputs_by_blas(job, me, chunk_rows)
+
+    me.chunk_row = 0
+    for step in range(first, end):
+        go_to(job, me, step)
+        if not me.live:
+            continue
+        # Every other step goes backwards, to start with the weights that are still in the cache.
+        backwards = step & 1
+        while next_task(job, me, job.step_tasks, backwards):
+            low, high = share(job.hh.panels, job.step_tasks, me.task)
+            for index in range(high - low):
+                block = high - 1 - index if backwards else low + index
+                _update_block(job, me, block, chunk_rows)
+        while next_task(job, me, job.hr.panels, backwards):
+            _project(job, me, me.task)
+        me.chunk_row += me.live
+
+
+@helper
+def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
+    """Bring a share of the chunk's steps of x together, and zero their padding in y."""
+    low, high = share(end - first, job.slots, task)
+    out = me.lane + job.ih.inputs
+    for index in range(high):
+        go_to(job, me, first + index)
+        if index >= low:
+            for r in range(me.live):
+                read_row(job, me, out + r * job.ih.inputs_row, job.x, me.t, r, job.ih.depth)
+            for r in range(me.live, me.rows):
+                zero(job, (_y(job, me, 0) + batch_row(job, me, r) * stride(job.y, 1), 0), 1, job.P)
+        out += me.live * job.ih.inputs_row
+
+
+@helper
+def _y(job: Job, me: Worker, unit: int) -> int:
+    """The address of this step's and direction's unit in the first row of y."""
+    return data(job.y) + me.t * stride(job.y, 0) + (me.direction * job.P + unit) * job.itemsize
+
+
+@helper
+def _multiply_inputs_by_blas(job: Job, me: Worker, rows: int) -> None:
+    ih, columns = job.ih, job.ih.gates * job.H
+    out = (me.lane + job.from_x, job.from_x_row)
+    if ih.bias:
+        copy(job, out, (data(weight_array(job, me.direction, ih.bias)), 0), rows, columns)
+    x = (me.lane + ih.inputs, ih.inputs_row)
+    weights = (data(weight_array(job, me.direction, ih.weight)), ih.depth * job.itemsize)
+    shape = (rows, columns, ih.depth)
+    multiply_by_blas(job, me, out, x, weights, shape, (False, True), ih.bias != 0)
+
+
+@helper
+def _update_block(job: Job, me: Worker, block: int, chunk_rows: int) -> None:
+    """One step of one block of units, in all the live rows."""
+    panel, unit, width = forward_panel(job, job.hh, me.direction, block)
+    offset = unit * job.itemsize
+    from_x = me.lane + job.from_x + block * job.from_x_block
+    if me.chunk_row == 0 and job.method != BLAS:
+        x = (me.lane + job.ih.inputs, job.ih.inputs_row)
+        out = (from_x, job.from_x_row)
+        _apply(job, me, job.ih, block, out, x, chunk_rows, _start_of(job, panel))
+
+    # While it multiplies, a tile fetches the next weights, or else the place for its results.
+    tile = (me.tile, SAVED * job.vector_bytes)
+    saved = saved_block(job, me, me.t, unit) if job.saved else tile
+    ahead = (saved[0], me.live * saved[1] if job.saved else 0)
+    if job.streaming:
+        matrix = job.hh if me.chunk_row else job.ih
+        following = forward_panel(job, matrix, me.direction, block + 1 - 2 * (me.step & 1))
+        ahead = _start_of(job, following[0])
+    _apply(job, me, job.hh, block, tile, (_h(job, me, me.step), job.h_row), me.live, ahead)
+
+    memory = (me.lane + job.memory + offset, job.memory_row)
+    gate = (job.H if job.method == BLAS else width) * job.itemsize
+    step_from_x = (from_x + me.chunk_row * job.from_x_row, job.from_x_row, gate)
+    call(job.routines.activate, saved, step_from_x, tile, memory, me.live, width)
+    h, y = (_h(job, me, me.step + 1) + offset, job.h_row), _y(job, me, unit)
+    if job.projected:
+        h, y = (me.lane + job.hr.inputs + offset, job.hr.inputs_row), 0
+    order = (data(job.order) + 8 * me.first_rank, 8 * me.rank_step)
+    call(job.routines.advance, saved, h, memory, y, stride(job.y, 1), order, me.live, width)
+
+    next_t = me.t + 1 - 2 * me.direction
+    zero_cut_rows(job, me, next_t, memory, width)
+    if not job.projected:
+        zero_cut_rows(job, me, next_t, h, width)
+
+
+@helper
+def _start_of(job: Job, panel: int) -> Region:
+    return panel, job.streaming * DEPTH_BLOCK * PANEL_VECTORS * job.vector_bytes
+
+
+@helper
+def _project(job: Job, me: Worker, panel: int) -> None:
+    """A panel of h, from the cell's output."""
+    _, unit, width = forward_panel(job, job.hr, me.direction, panel)
+    h = (_h(job, me, me.step + 1) + unit * job.itemsize, job.h_row)
+    _apply(job, me, job.hr, panel, h, (me.lane + job.hr.inputs, job.hr.inputs_row), me.live, (0, 0))
+    for r in range(me.live):
+        y = _y(job, me, unit) + batch_row(job, me, r) * stride(job.y, 1)
+        copy(job, (y, 0), (h[0] + r * h[1], 0), 1, width)
+    if job.saved:
+        saved, saved_row = saved_block(job, me, me.t, job.H)
+        copy(job, (saved + unit * job.itemsize, saved_row), h, me.live, width)
+    zero_cut_rows(job, me, me.t + 1 - 2 * me.direction, h, width)
+
+
+@helper
+def _apply(
+    job: Job,
+    me: Worker,
+    matrix: Matrix,
+    panel: int,
+    out: Rows,
+    left: Rows,
+    rows: int,
+    ahead: Region,
+) -> None:
+    """out (rows, gates, width) = left @ W.T + b, for one panel's units."""
+    address, unit, width = forward_panel(job, matrix, me.direction, panel)
+    size, depth = job.itemsize, matrix.depth
+    if job.method != IN_PLACE:
+        vectors = vectors_in(job, matrix.gates * width)
+        weights = address + vectors * job.vector_bytes
+        multiply(job, out, (address, 0), left, weights, (rows, vectors, depth), ahead)
+        return
+    weights = data(weight_array(job, me.direction, matrix.weight))
+    biases = data(weight_array(job, me.direction, matrix.bias))
+    for gate in range(matrix.gates):
+        u = 0
+        while u < width:
+            first, count = gate * matrix.units + unit + u, min(job.vector_size, width - u)
+            into = (out[0] + (gate * width + u) * size, out[1])
+            bias = biases + first * size if matrix.bias else job.zeros
+            shape = (rows, count, depth)
+            call(job.routines.dots, into, bias, left, weights + first * depth * size, shape)
+            u += count

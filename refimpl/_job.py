@@ -1,0 +1,172 @@
+"""The record that tells the drivers what to do, and each thread's own.
+
+A job lies at the start of its call's scratch memory. Its rows are sorted by length, longest first,
+so those that are still running are a prefix; a row's place in that order is its rank. A *lane* is
+one direction of a share of the rows. Lanes do not depend on each other. A *chunk* is a few steps of
+a lane, whose time-independent products are done together.
+
+Sizes are in elements. Offsets and strides (`_row`, `_panel`) are in bytes.
+"""
+
+from dataclasses import dataclass
+
+from metalrnn.refimpl._native import record_at, record_dtype
+
+LINE = 128  # counters that different threads write are this far apart, and buffers so aligned
+
+# How a job multiplies by its weights.
+PACKED, IN_PLACE, BLAS = range(3)
+
+
+@dataclass
+class Matrix:
+    """One weight matrix, (gates * units, depth), and the buffers that go with it."""
+
+    weight: int = 0  # its place among a direction's five weights
+    bias: int = 0  # likewise; 0 if it has none
+    gates: int = 0
+    units: int = 0
+    depth: int = 0
+
+    # Packed, forward: (panels, 1 + depth, gates, panel_units), the bias first.
+    # Packed, backward: (panels, gates * units, an even share of the depth in whole vectors).
+    packed: int = 0  # from the start of a direction's packed weights
+    panels: int = 0
+    panel_units: int = 0
+    panel_bytes: int = 0
+
+    # In a lane, for a chunk's rows.
+    inputs: int = 0  # (rows, depth + 1): what it multiplies, then in the backward pass a one
+    inputs_row: int = 0
+    grads: int = 0  # (rows, gates * units): the gradient of the product
+    grads_row: int = 0
+    sums: int = 0  # (depth + 1, gates * units), in panels: its gradient and its bias's, transposed
+    sums_row: int = 0
+    sums_panel: int = 0
+
+
+@dataclass
+class Routines:
+    """Addresses of the vector routines."""
+
+    tiles: int = 0  # of a table (TILE_ROWS, PANEL_VECTORS)
+    dots: int = 0
+    transpose: int = 0
+    copy: int = 0
+    add: int = 0
+    activate: int = 0
+    advance: int = 0
+    differentiate: int = 0
+    gemm: int = 0  # the BLAS's
+
+
+@dataclass
+class Job:
+    # The layer, and the batch.
+    B: int
+    H: int
+    P: int
+    directions: int
+    projected: int
+    memory_is_h: int  # the GRU has no c
+    ih: Matrix
+    hh: Matrix
+    hr: Matrix
+
+    # The machine.
+    routines: Routines
+    itemsize: int
+    vector_bytes: int
+    vector_size: int
+    tile_vectors: int
+    zeros: int  # the address of a panel's row of zeros
+    one: int  # the address of a one
+
+    # The plan.
+    method: int = PACKED
+    streaming: int = 0  # whether the weights are too large to stay in a core's cache
+    chunk_steps: int = 0
+    fold_chunks: int = 0  # `sums` is moved to `totals` after this many chunks; 0 for never
+    shares: int = 0  # of the rows
+    workers: int = 0
+    slots: int = 0  # workers that a lane's tasks are dealt to
+    seats: int = 0  # workers that may join a lane
+    step_tasks: int = 0
+
+    # From the start of the job.
+    counter: int = 0  # numbers the workers, or the tasks of a stage that has no lanes
+    cancelled: int = 0  # once set, each worker leaves after the task in hand
+    queues: int = 0
+    queue_bytes: int = 0
+    worker_records: int = 0  # each is followed by the worker's tile
+    worker_bytes: int = 0
+    lanes: int = 0
+    lane_bytes: int = 0
+    packed_bytes: int = 0  # of one direction
+
+    # From the start of a lane.
+    h: int = 0  # forward (2, rows, P): read one, write the other. Backward (rows, P): its gradient
+    h_row: int = 0
+    memory: int = 0  # (rows, H), or its gradient
+    memory_row: int = 0
+    from_x: int = 0  # (blocks, chunk rows, gates, width): W_ih x + b_ih
+    from_x_block: int = 0
+    from_x_row: int = 0
+    targets: int = 0  # (chunk rows,) addresses in grad_x
+    sums_bytes: int = 0  # of all three matrices, which follow each other
+    totals: int = 0  # how far each total is from its sum
+
+    # The rest changes with each call. Arrays are given by their `id`, and None by 0.
+    T: int = 0
+    base: int = 0  # the job's own address
+    packed: int = 0  # the address of the packed weights
+    order: int = 0  # (B,) int64: the row that has each rank
+    lengths: int = 0  # (B,) int64, by rank
+    resets: int = 0
+    x: int = 0
+    h0: int = 0
+    c0: int = 0
+    saved: int = 0
+    y: int = 0  # these three are their gradients in the backward pass
+    h_final: int = 0
+    c_final: int = 0
+    grad_x: int = 0
+    reverse_grad_x: int = 0  # the second direction's share of it
+    grad_h0: int = 0
+    grad_c0: int = 0
+    # There follow (directions, 5) weights, and in the backward pass their gradients alike.
+
+
+@dataclass
+class Worker:
+    """What one thread knows as it goes through a job."""
+
+    number: int
+    tile: int  # the address of its own (rows, SAVED vectors)
+    visited: int  # lanes
+
+    # Its lane, whose row r has the rank `first_rank + r * rank_step`.
+    lane: int  # an address
+    direction: int
+    first_rank: int
+    rank_step: int
+    rows: int
+
+    # Its place in the lane's queue.
+    queue: int  # an address
+    slot: int
+    task: int
+    earlier: int  # the tasks of all the phases before this one
+    unreported: int  # tasks that it has taken, and not yet counted as done
+    stealing: int
+
+    # Its step.
+    step: int  # counted in the lane's own direction
+    t: int
+    live: int  # the rows that take it
+    chunk_row: int  # where they start in the chunk
+
+
+JOB_BYTES = record_dtype(Job).itemsize
+job_at = record_at(Job)
+worker_at = record_at(Worker)

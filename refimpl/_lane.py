@@ -1,0 +1,109 @@
+"""A lane's rows: which of them take a step, and where they lie in the caller's arrays."""
+
+from metalrnn.refimpl._jit import helper
+from metalrnn.refimpl._job import JOB_BYTES, Job, Worker
+from metalrnn.refimpl._native import call, data, load, load_byte, stride
+from metalrnn.refimpl._simd_cells import SAVED
+
+# A matrix's address, and the bytes from one row to the next.
+Rows = tuple[int, int]
+
+
+@helper
+def batch_row(job: Job, me: Worker, r: int) -> int:
+    return load(data(job.order) + 8 * (me.first_rank + r * me.rank_step))
+
+
+@helper
+def length(job: Job, me: Worker, r: int) -> int:
+    if not job.lengths:
+        return job.T
+    return load(data(job.lengths) + 8 * (me.first_rank + r * me.rank_step))
+
+
+@helper
+def live_rows(job: Job, me: Worker, t: int) -> int:
+    """How many of the lane's rows have a step t."""
+    if not job.lengths:
+        return me.rows
+    low, high = 0, me.rows
+    while low < high:
+        middle = (low + high) >> 1
+        if length(job, me, middle) > t:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@helper
+def go_to(job: Job, me: Worker, step: int) -> None:
+    me.step = step
+    me.t = job.T - 1 - step if me.direction else step
+    me.live = live_rows(job, me, me.t)
+
+
+@helper
+def is_cut(job: Job, me: Worker, r: int, t: int) -> bool:
+    """Whether a row enters its step t with a zero state."""
+    reset = t + me.direction
+    if not job.resets or t < 0 or reset >= length(job, me, r):
+        return False
+    return load_byte(row_of(job, me, job.resets, reset, r)) != 0
+
+
+@helper
+def zero_cut_rows(job: Job, me: Worker, t: int, state: Rows, columns: int) -> None:
+    if job.resets:
+        for r in range(me.live):
+            if is_cut(job, me, r, t):
+                zero(job, (state[0] + r * state[1], 0), 1, columns)
+
+
+@helper
+def row_of(job: Job, me: Worker, array: int, index: int, r: int) -> int:
+    """The address of array[index, b], for the row b of the batch that is the lane's row r."""
+    return data(array) + index * stride(array, 0) + batch_row(job, me, r) * stride(array, 1)
+
+
+@helper
+def read_row(job: Job, me: Worker, out: int, array: int, index: int, r: int, size: int) -> None:
+    """Copy array[index, b] from an array with any strides, or zeros from one that is None."""
+    source, step = job.zeros, 0
+    if array:
+        source, step = row_of(job, me, array, index, r), stride(array, 2)
+    call(job.routines.copy, out, 0, source, 0, step, 1, size)
+
+
+@helper
+def copy(job: Job, out: Rows, source: Rows, rows: int, columns: int) -> None:
+    call(job.routines.copy, out, source, job.itemsize, rows, columns)
+
+
+@helper
+def zero(job: Job, out: Rows, rows: int, columns: int) -> None:
+    call(job.routines.copy, out, job.zeros, 0, 0, rows, columns)
+
+
+@helper
+def saved_block(job: Job, me: Worker, t: int, unit: int) -> Rows:
+    """The lane's rows of what step t keeps for the block of units that starts at `unit`.
+
+    A step and direction keep (B, SAVED, width) for each block in turn, by rank, and then the
+    projected h (B, P) if there is one, which is found at `unit` H.
+    """
+    size = SAVED * min(job.vector_size, job.H - unit) if unit < job.H else job.P
+    width = SAVED * job.H + job.projected * job.P
+    start = ((t * job.directions + me.direction) * width + SAVED * unit) * job.B
+    address = data(job.saved) + (start + me.first_rank * size) * job.itemsize
+    return address, me.rank_step * size * job.itemsize
+
+
+@helper
+def weight_array(job: Job, direction: int, index: int) -> int:
+    return load(job.base + JOB_BYTES + 8 * (5 * direction + index))
+
+
+@helper
+def gradient_array(job: Job, direction: int, index: int) -> int:
+    return weight_array(job, job.directions + direction, index)

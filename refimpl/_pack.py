@@ -1,0 +1,96 @@
+"""Copies torch's weight matrices into the panels that the tiles read in order."""
+
+from metalrnn.refimpl._jit import helper
+from metalrnn.refimpl._job import Job, Matrix, job_at
+from metalrnn.refimpl._lane import copy, weight_array, zero
+from metalrnn.refimpl._native import call, data
+from metalrnn.refimpl._schedule import next_number, share
+
+_ROWS_A_TASK = 64
+
+
+@helper
+def vectors_in(job: Job, count: int) -> int:
+    return (count + job.vector_size - 1) // job.vector_size
+
+
+@helper
+def forward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tuple[int, int, int]:
+    """A panel's address, its first unit and its number of units.
+
+    In the last one the gates stand closer together, so that no product is spent on padding.
+    """
+    address = job.packed + direction * job.packed_bytes + matrix.packed + panel * matrix.panel_bytes
+    unit = panel * matrix.panel_units
+    return address, unit, min(matrix.panel_units, matrix.units - unit)
+
+
+@helper
+def backward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tuple[int, int, int]:
+    """A panel's address, its first column and its number of columns."""
+    first, end = share(vectors_in(job, matrix.depth), matrix.panels, panel)
+    offset = matrix.packed + first * job.vector_bytes * matrix.gates * matrix.units
+    column = first * job.vector_size
+    columns = min(end * job.vector_size, matrix.depth) - column
+    return job.packed + direction * job.packed_bytes + offset, column, columns
+
+
+def pack_forward(address: int) -> None:
+    """A task is a panel."""
+    job = job_at(address)
+    task, earlier = next_number(job), 0
+    for direction in range(job.directions):
+        for matrix in (job.ih, job.hh, job.hr):
+            while task < earlier + matrix.panels:
+                _transpose_into_panel(job, matrix, direction, task - earlier)
+                task = next_number(job)
+            earlier += matrix.panels
+
+
+@helper
+def _transpose_into_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> None:
+    address, unit, width = forward_panel(job, matrix, direction, panel)
+    size, depth = job.itemsize, matrix.depth
+    vectors = vectors_in(job, matrix.gates * width)
+    row = vectors * job.vector_bytes
+    # Garbage in the padding could be denormal, and so slow.
+    padded_rows = 1 + depth if matrix.gates * width < vectors * job.vector_size else 1
+    zero(job, (address, row), padded_rows, vectors * job.vector_size)
+    weights = data(weight_array(job, direction, matrix.weight))
+    for gate in range(matrix.gates):
+        first, out = gate * matrix.units + unit, address + gate * width * size
+        if matrix.bias:
+            bias = data(weight_array(job, direction, matrix.bias))
+            copy(job, (out, 0), (bias + first * size, 0), 1, width)
+        for vector in range(vectors_in(job, width)):
+            u = vector * job.vector_size
+            source = (weights + (first + u) * depth * size, depth * size)
+            count = min(job.vector_size, width - u)
+            call(job.routines.transpose, out + row + u * size, row, source, count, depth)
+
+
+def pack_backward(address: int) -> None:
+    """A task is a run of rows, so that the weights are read in order."""
+    job = job_at(address)
+    task, earlier = next_number(job), 0
+    for direction in range(job.directions):
+        for matrix in (job.ih, job.hh, job.hr):
+            tasks = (matrix.gates * matrix.units + _ROWS_A_TASK - 1) // _ROWS_A_TASK
+            while task < earlier + tasks:
+                _copy_into_panels(job, matrix, direction, (task - earlier) * _ROWS_A_TASK)
+                task = next_number(job)
+            earlier += tasks
+
+
+@helper
+def _copy_into_panels(job: Job, matrix: Matrix, direction: int, first: int) -> None:
+    rows = min(_ROWS_A_TASK, matrix.gates * matrix.units - first)
+    source_row = matrix.depth * job.itemsize
+    source = data(weight_array(job, direction, matrix.weight)) + first * source_row
+    for panel in range(matrix.panels):
+        address, column, columns = backward_panel(job, matrix, direction, panel)
+        vectors = vectors_in(job, columns)
+        out = (address + first * vectors * job.vector_bytes, vectors * job.vector_bytes)
+        if columns < vectors * job.vector_size:
+            zero(job, out, rows, vectors * job.vector_size)
+        copy(job, out, (source + column * job.itemsize, source_row), rows, columns)

@@ -1,0 +1,120 @@
+"""Matrix products, out of register tiles or by the BLAS."""
+
+from dataclasses import dataclass
+
+from metalrnn.refimpl._jit import helper
+from metalrnn.refimpl._job import Job, Worker
+from metalrnn.refimpl._lane import Rows
+from metalrnn.refimpl._native import call, load, record_at, record_dtype
+from metalrnn.refimpl._simd_matrix import PANEL_VECTORS, TILE_ROWS
+
+DEPTH_BLOCK = 128  # this much of a panel stays in the first-level cache while the rows go by
+_CACHE_LINE = 64
+_AS_IS, _TRANSPOSED = ord("N"), ord("T")
+
+Shape = tuple[int, int, int]
+Region = tuple[int, int]  # an address and a size in bytes
+
+
+@helper
+def multiply_block(
+    job: Job,
+    out: Rows,  # (rows, vectors)
+    addend: Rows,  # (rows, vectors)
+    left: tuple[int, int, int],  # (rows, depth), with the stride along the depth too
+    right: Rows,  # (depth, vectors)
+    shape: Shape,  # rows, vectors (a panel's at most), depth
+    ahead: Region,  # to prefetch, a little in each tile
+) -> None:
+    """out = addend + left @ right."""
+    rows, vectors, depth = shape
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    height, taller = rows // max(tiles, 1), rows % max(tiles, 1)  # 20 is 4 x 5, not 6 + 6 + 6 + 2
+    most = PANEL_VECTORS if rows <= 2 else job.tile_vectors
+    prefetch, prefetch_step = job.zeros, 0
+    if ahead[1]:
+        turns = max(tiles * depth * ((vectors + most - 1) // most), 1)
+        prefetch, prefetch_step = ahead[0], min((ahead[1] + turns - 1) // turns, _CACHE_LINE)
+    v = 0
+    while v < vectors:
+        width, column, r = min(most, vectors - v), v * job.vector_bytes, 0
+        for tile in range(tiles):
+            count = height + (tile < taller)
+            call(
+                load(job.routines.tiles + 8 * ((count - 1) * PANEL_VECTORS + width - 1)),
+                (out[0] + r * out[1] + column, out[1]),
+                (addend[0] + r * addend[1] + column, addend[1]),
+                (left[0] + r * left[1], left[1], left[2]),
+                (right[0] + column, right[1], depth),
+                (prefetch, prefetch_step),
+            )
+            prefetch += depth * prefetch_step
+            r += count
+        v += width
+
+
+@helper
+def multiply(
+    job: Job, out: Rows, addend: Rows, left: Rows, panel: int, shape: Shape, ahead: Region
+) -> None:
+    """out = addend + left @ panel, for a panel of packed weights. `ahead` is needed next."""
+    rows, vectors, depth = shape
+    panel_row = vectors * job.vector_bytes
+    blocks = (depth + DEPTH_BLOCK // 2) // DEPTH_BLOCK if rows > TILE_ROWS else 1
+    block = (depth + blocks - 1) // blocks if blocks > 1 else depth
+    k = 0
+    while k < depth:
+        count = min(block, depth - k)
+        part = (left[0] + k * job.itemsize, left[1], job.itemsize)
+        right = (panel + k * panel_row, panel_row)
+        k += count
+        coming = (panel + k * panel_row, job.streaming * block * panel_row) if k < depth else ahead
+        multiply_block(job, out, addend, part, right, (rows, vectors, count), coming)
+        addend = out
+
+
+@dataclass
+class _GemmArguments:
+    """Fortran takes them by address. On a little-endian CPU they serve as 32-bit integers too."""
+
+    right_form: int
+    left_form: int
+    columns: int
+    rows: int
+    depth: int
+    right_row: int
+    left_row: int
+    out_row: int
+
+
+_gemm_arguments_at = record_at(_GemmArguments)
+_GEMM_ARGUMENT_BYTES = record_dtype(_GemmArguments).itemsize
+
+
+@helper
+def multiply_by_blas(
+    job: Job,
+    me: Worker,
+    out: Rows,
+    left: Rows,
+    right: Rows,
+    shape: Shape,  # rows, columns, depth
+    transposed: tuple[bool, bool],  # whether `left` and `right` hold their transposes
+    accumulate: bool,
+) -> None:
+    """out = left @ right, or +=. Column-major, that is out.T = right.T @ left.T."""
+    at = me.tile - _GEMM_ARGUMENT_BYTES
+    arguments = _gemm_arguments_at(at)
+    arguments.left_form = _TRANSPOSED if transposed[0] else _AS_IS
+    arguments.right_form = _TRANSPOSED if transposed[1] else _AS_IS
+    arguments.rows, arguments.columns, arguments.depth = shape
+    arguments.left_row = left[1] // job.itemsize
+    arguments.right_row = right[1] // job.itemsize
+    arguments.out_row = out[1] // job.itemsize
+    call(
+        job.routines.gemm,
+        (at, at + 8, at + 16, at + 24, at + 32),
+        (job.one, right[0], at + 40, left[0], at + 48),
+        (job.one if accumulate else job.zeros, out[0], at + 56),
+        (1, 1),  # the lengths of the two strings
+    )
