@@ -24,12 +24,13 @@ struct Region {
 enum {
     MAX_BUFFERS = 31,
     MAX_ARRAYS = 32,
-    STACKS = 0,
-    CONSTANTS,
+    CONSTANTS = 0,
     FIRST_BUFFER,
     FIRST_ARRAY = FIRST_BUFFER + MAX_BUFFERS,
     REGIONS = FIRST_ARRAY + MAX_ARRAYS,
 };
+
+const u64 ALL_WRITTEN = 0x0101010101010101;  // eight times true
 
 Region regions[REGIONS];
 Shadow word_cells[REGIONS], byte_cells[REGIONS];
@@ -83,7 +84,7 @@ __attribute__((noreturn, cold)) void fail_uninitialised(const Region& region, si
 }
 
 template <Space SPACE, bool WRITE>
-inline void check_cell(Cell& cell, const Region& region, size_t offset) {
+ALWAYS_INLINE void check_cell(Cell& cell, const Region& region, size_t offset) {
     if (!WRITE && SPACE == THREADGROUP && cell.write < group_began) fail_uninitialised(region, offset);
     if (!happened_before<SPACE>(cell.write)) fail_race(region, offset, WRITE, "write", cell.write);
     if (!WRITE) return note_read<SPACE>(cell);
@@ -108,54 +109,90 @@ __attribute__((noinline)) void check_bytes(uint index, size_t offset, size_t siz
     }
 }
 
-template <Space SPACE, bool WRITE> inline void check_races(uint index, size_t offset, size_t size) {
-    if ((offset | size) % 4) return check_bytes<SPACE, WRITE>(index, offset, size);
-    for (size_t at = offset; at < offset + size; at += 4) {
-        Cell& word = word_cells[index][at / 4];
-        if (is_split<SPACE>(word)) check_bytes<SPACE, WRITE>(index, at, 4);
-        else check_cell<SPACE, WRITE>(word, regions[index], at);
+// For `words` that lie within 16 aligned bytes, and so in one page.
+template <Space SPACE, bool WRITE>
+ALWAYS_INLINE void check_words(uint index, size_t offset, size_t words) {
+    Cell* cells = &word_cells[index][offset / 4];
+    for (size_t i = 0; i < words; i++) {
+        if (!WRITE && adds_nothing(cells[i])) continue;
+        if (is_split<SPACE>(cells[i])) check_bytes<SPACE, WRITE>(index, offset + 4 * i, 4);
+        else check_cell<SPACE, WRITE>(cells[i], regions[index], offset + 4 * i);
     }
 }
 
-template <bool WRITE> inline void check_written(const Region& region, size_t offset, size_t size) {
+template <Space SPACE, bool WRITE, size_t N> ALWAYS_INLINE void check_races(uint index, size_t offset) {
+    if (N < 4) check_bytes<SPACE, WRITE>(index, offset, N);
+    else check_words<SPACE, WRITE>(index, offset, N / 4);
+}
+
+template <size_t N> ALWAYS_INLINE bool is_written(const Memory& memory, size_t offset) {
+    if (!memory.unwritten) return true;
+    u64 flags[2] = {ALL_WRITTEN, ALL_WRITTEN};
+    __builtin_memcpy(flags, memory.written + offset, N);
+    return (flags[0] & flags[1]) == ALL_WRITTEN;
+}
+
+template <bool WRITE, size_t N> ALWAYS_INLINE void check_written(const Region& region, size_t offset) {
     Memory& memory = *region.memory;
-    if (!memory.unwritten) return;
-    for (size_t byte = offset; byte < offset + size; byte++) {
-        if (memory.written[byte]) continue;
-        if (!WRITE) fail_uninitialised(region, byte);
-        memory.written[byte] = true;
-        memory.unwritten--;
+    if (is_written<N>(memory, offset)) return;
+    bool* written = memory.written + offset;
+    size_t known = 0;
+    if (!WRITE) {
+        while (written[known]) known++;
+        fail_uninitialised(region, offset + known);
     }
+    for (size_t i = 0; i < N; i++) known += written[i];
+    __builtin_memset(written, true, N);
+    memory.unwritten -= N - known;
 }
 
-template <bool WRITE>
-inline __attribute__((always_inline)) void check(const void* pointer, size_t size, size_t alignment,
-                                                 const void* caller) {
-    const char* address = (const char*)pointer;
-    unsigned char& guess = region_by_caller[size_t(caller) % sizeof region_by_caller];
-    if (!holds(regions[guess], address, size)) guess = find_region(address, size, WRITE);
+template <bool WRITE, size_t N>
+__attribute__((noinline)) void check_in_full(const char* address, unsigned char& guess) {
+    if (!holds(regions[guess], address, N)) guess = find_region(address, N, WRITE);
     const uint index = guess;
     const Region& region = regions[index];
     const size_t offset = address - region.base;
-    if (size_t(address) % alignment) {
-        fail("misaligned access of %zu bytes at byte %zu of %s '%s'", size, offset, noun(region),
+    if (region.kind == Region::UNCHECKED) return;
+    if (offset % N) {
+        fail("misaligned access of %zu bytes at byte %zu of %s '%s'", N, offset, noun(region),
              region.name);
     }
-    if (region.kind == Region::UNCHECKED) return;
     if (region.kind == Region::THREADGROUP_ARRAY) {
-        return check_races<THREADGROUP, WRITE>(index, offset, size);
+        return check_races<THREADGROUP, WRITE, N>(index, offset);
     }
     if (WRITE && region.other_name) {
         fail("write to a buffer that is bound twice, as '%s' and '%s'", region.name, region.other_name);
     }
     if (WRITE && region.kind == Region::READ_ONLY) fail("write to read-only buffer '%s'", region.name);
-    if (region.kind == Region::BUFFER) check_races<DEVICE, WRITE>(index, offset, size);
-    check_written<WRITE>(region, offset, size);
+    if (region.kind == Region::BUFFER) check_races<DEVICE, WRITE, N>(index, offset);
+    check_written<WRITE, N>(region, offset);
 }
 
-template <bool WRITE>
-__attribute__((noinline)) void check_range(const void* address, size_t size, const void* caller) {
-    if (size) check<WRITE>(address, size, 1, caller);
+// An access of N bytes that claims to be aligned to N. Most need only these first few tests.
+template <bool WRITE, size_t N> ALWAYS_INLINE void check(const void* pointer, const void* caller) {
+    const char* address = (const char*)pointer;
+    const bool aligned = size_t(address) % N == 0;
+    if (size_t(address - stacks[0]) < sizeof stacks) {
+        if (!aligned) fail("misaligned access of %zu bytes in thread memory", N);
+        return;
+    }
+    unsigned char& guess = region_by_caller[size_t(caller) % sizeof region_by_caller];
+    const Region& region = regions[guess];
+    if (!WRITE && region.kind == Region::READ_ONLY && aligned && holds(region, address, N)) {
+        if (is_written<N>(*region.memory, address - region.base)) return;
+    }
+    check_in_full<WRITE, N>(address, guess);
+}
+
+// An access of any size and alignment: by words where it can be.
+template <bool WRITE> void check_range(const void* pointer, size_t size, const void* caller) {
+    const char* address = (const char*)pointer;
+    if (size_t(address - stacks[0]) < sizeof stacks) return;
+    if ((size_t(address) | size) % 4 == 0) {
+        for (size_t i = 0; i < size; i += 4) check<WRITE, 4>(address + i, caller);
+    } else {
+        for (size_t i = 0; i < size; i++) check<WRITE, 1>(address + i, caller);
+    }
 }
 
 // How the undefined-behaviour sanitizer's descriptions begin.
@@ -168,8 +205,8 @@ struct Location {
 
 #define CALLER __builtin_return_address(0)
 #define HOOKS(N)                                                                    \
-    void __tsan_read##N(void* at) { check<false>(at, N, N, CALLER); }               \
-    void __tsan_write##N(void* at) { check<true>(at, N, N, CALLER); }               \
+    void __tsan_read##N(void* at) { check<false, N>(at, CALLER); }                  \
+    void __tsan_write##N(void* at) { check<true, N>(at, CALLER); }                  \
     void __tsan_unaligned_read##N(void* at) { check_range<false>(at, N, CALLER); }  \
     void __tsan_unaligned_write##N(void* at) { check_range<true>(at, N, CALLER); }
 

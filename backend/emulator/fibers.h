@@ -1,6 +1,8 @@
 // Each thread of a threadgroup is a fiber: a stack, and a switch that costs a few nanoseconds.
 // One fiber runs at a time. Python drives them in slices, so that it can stop a launch.
 
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
 typedef unsigned long u64;
 typedef __SIZE_TYPE__ size_t;
 

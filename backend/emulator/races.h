@@ -64,20 +64,26 @@ inline bool in_my_simd_group(Stamp stamp) {
 }
 
 // Whether Metal promises that the stamped access is over before the running thread's next one.
-template <Space SPACE> inline bool happened_before(Stamp stamp) {
+template <Space SPACE> ALWAYS_INLINE bool happened_before(Stamp stamp) {
     if (stamp < group_began) return stamp < horizon<SPACE>();
     if (stamp < last_barrier[SPACE] || stamp % TICK == thread_index) return true;
     return in_my_simd_group(stamp) && stamp < last_simd_barrier[SPACE][thread_index / 32];
 }
 
 // One stamp stands for all the reads that a later write could race with.
-template <Space SPACE> inline void note_read(Cell& cell) {
+template <Space SPACE> ALWAYS_INLINE void note_read(Cell& cell) {
     if (happened_before<SPACE>(cell.read)) {
         cell.read = now | thread_index;
     } else if (cell.read >= group_began) {
         const Stamp several = in_my_simd_group(cell.read) ? SEVERAL_LANES : SEVERAL_SIMD_GROUPS;
         cell.read = now | (cell.read % TICK) | several;
     }
+}
+
+// Whether other threads' reads since the last tick have checked and recorded all that this one would.
+inline bool adds_nothing(const Cell& cell) {
+    const bool by_my_lanes = (cell.read | 31) == (now | SEVERAL_LANES | thread_index | 31);
+    return by_my_lanes || cell.read >= (now | SEVERAL_SIMD_GROUPS);
 }
 
 void tick_for_group() {

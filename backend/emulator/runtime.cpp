@@ -68,7 +68,7 @@ uint after_simd_group() {
     return 0;
 }
 
-inline __attribute__((always_inline)) void wait_at(Stop stop) {
+ALWAYS_INLINE void wait_at(Stop stop) {
     const uint me = thread_index;
     if (me % 32 == 0) simd_stop = stop;
     else require_same_stop(stop, simd_stop, me & ~31u);
@@ -78,7 +78,7 @@ inline __attribute__((always_inline)) void wait_at(Stop stop) {
 }
 
 // All 32 lanes' values, once each lane has offered its own.
-inline __attribute__((always_inline)) const Floats* exchange(Floats value, Site site) {
+ALWAYS_INLINE const Floats* exchange(Floats value, Site site) {
     Floats* values = offers[offer_half];
     values[thread_index % 32] = value;
     wait_at({SIMD_FUNCTION, 0, site});
@@ -141,7 +141,6 @@ void emu_prepare(const Kernel* launched, size_t library_bytes, u64 threads, Memo
     group_count = (threads + group_size - 1) / group_size;
     thread_index = group_index = threadgroup_bytes = 0;
     for (Region& region : regions) region = Region();
-    regions[STACKS] = {stacks[0], sizeof stacks};
     // A kernel's `constant` tables lie in its library, on one side of its code or the other.
     regions[CONSTANTS] = {(char*)kernel->run - library_bytes, 2 * library_bytes};
     for (uint thread = 0; thread < group_size; thread++) {
