@@ -1,0 +1,89 @@
+"""What "auto" picks, on a pretend Mac whose metalcompute is the emulator."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import metalrnn as mr
+from metalrnn import shaders
+from metalrnn.backend import emulator, registry, selfcheck
+from tests.support import check_against_reference
+
+
+@pytest.fixture
+def new_process(monkeypatch, tmp_path):
+    """Forgets the open devices, at the start and whenever it is called."""
+    monkeypatch.setattr(registry, "_AUTO_CANDIDATES", ("metal",))
+    monkeypatch.setattr(selfcheck, "cache_dir", lambda topic: tmp_path)
+
+    def forget():
+        monkeypatch.setattr(registry, "_opened", {})
+
+    forget()
+    return forget
+
+
+@pytest.fixture
+def mac(new_process, monkeypatch):
+    monkeypatch.setitem(sys.modules, "metalcompute", emulator)
+    return new_process
+
+
+def devices_used(module, T, B):
+    with mr.profile() as p:
+        module(np.ones((T, B, module.input_size), np.float32))
+    return {device for device, _ in p.kernels}
+
+
+def test_without_a_gpu_it_is_the_cpu_and_metal_is_refused(new_process, monkeypatch):
+    monkeypatch.setitem(sys.modules, "metalcompute", None)
+    assert "emulator" in mr.devices() and "metal" not in mr.devices()
+    assert mr.LSTM(3, 4).device == "cpu"
+    with pytest.raises(mr.DeviceError, match="pip install"):
+        mr.LSTM(3, 4, device="metal")
+
+
+def test_a_passed_self_check_is_remembered_until_the_shaders_change(mac, monkeypatch):
+    def launches_at_start():
+        mac()
+        with mr.profile() as p:
+            assert mr.LSTM(3, 4).device == "metal"
+        return p.launches
+
+    assert launches_at_start() > 0
+    assert launches_at_start() == 0
+    monkeypatch.setattr(shaders, "digest", lambda: "edited")
+    assert launches_at_start() > 0
+
+
+def test_a_gpu_that_drops_launches_is_not_trusted(mac, monkeypatch):
+    monkeypatch.setattr(emulator.Function, "__call__", lambda *arguments: None)
+    for _ in range(2):  # a failure is not remembered as a pass
+        mac()
+        with pytest.warns(RuntimeWarning, match="'metal' failed its self-check.*did not finish"):
+            module = mr.LSTM(3, 4)
+        assert module.device == "cpu"
+    check_against_reference(module, T=5, B=2)
+    with pytest.raises(mr.DeviceError, match="did not finish"):
+        devices_used(mr.LSTM(3, 4, device="metal"), T=5, B=2)
+
+
+def test_a_gpu_with_wrong_answers_is_not_trusted(mac, monkeypatch):
+    gpu = registry.get("metal")
+    download = gpu.download
+    monkeypatch.setattr(gpu, "download", lambda array: download(array) * 1.001)
+    with pytest.warns(RuntimeWarning, match="y is off by"):
+        assert mr.GRU(3, 4).device == "cpu"
+
+
+def test_each_call_goes_where_it_should_be_faster(mac, monkeypatch):
+    module, gpu = mr.LSTM(3, 4), registry.get("metal")
+    assert devices_used(module, T=5, B=2) == {"cpu"}
+    assert devices_used(mr.LSTM(3, 4, device="metal"), T=5, B=2) == {"metal"}
+
+    monkeypatch.setattr(gpu, "estimate_seconds", lambda spec, T, B, training: float(T < 6))
+    assert devices_used(module, T=6, B=2) == {"metal"}
+    check_against_reference(module, T=6, B=2)
+    monkeypatch.setattr(gpu.launcher, "max_buffer_bytes", 4096)
+    assert devices_used(module, T=600, B=2) == {"cpu"}
