@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from metalrnn import _checks, _operands, _placement
+from metalrnn import _operands, _placement
 from metalrnn._operands import HostOperands, Operand
 
 
@@ -48,7 +48,7 @@ def _checked(device: str, **arguments: Any) -> tuple[HostOperands, list[Operand]
         raise ValueError(f"preactivation must have shape (..., 4 * H); got {shape}")
     for name in list(given)[1:]:
         axes = "preactivation's with a quarter of its last axis"
-        _checks.shape(name, given[name].shape, (*shape[:-1], shape[-1] // 4), axes)
+        given[name] = _operands.shaped(name, given[name], (*shape[:-1], shape[-1] // 4), axes)
 
     dtype = np.dtype(np.float32)
     resident = _operands.resident_device(given)

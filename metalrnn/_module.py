@@ -287,6 +287,4 @@ class Recurrent:
 def _checked(name: str, value: Any, shape: tuple[Any, ...], axes: str) -> Operand | None:
     if value is None:
         return None
-    value = _operands.floats(name, value)
-    _checks.shape(name, value.shape, shape, axes)
-    return value
+    return _operands.shaped(name, _operands.floats(name, value), shape, axes)
