@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
 
+MAX_BUFFERS = 29  # of a launch: Metal's 31 slots, less Params and the stamps
+MAX_PARAMS_BYTES = 2048
+
 # A launcher's own objects. A buffer is freed, or pooled, when its last reference goes.
 Buffer: TypeAlias = Any
 Program: TypeAlias = Any

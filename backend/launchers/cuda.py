@@ -13,15 +13,13 @@ from numpy.typing import NDArray
 
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import nvrtc
-from metalrnn.backend.launchers.base import Buffer, Launcher
+from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher
 from metalrnn.backend.launchers.pool import Lease, Pool
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
 
-_MAX_POINTERS = 29  # Metal's 31 slots, less Params and the stamps
-_PARAMS_START = 256
-_MAX_PARAMS_BYTES = 4096
-_PACK_POINTERS = [struct.Struct(f"{count}P").pack_into for count in range(_MAX_POINTERS + 1)]
+_PARAMS_START = 256  # in a launch's arguments, past the pointers
+_PACK_POINTERS = [struct.Struct(f"{count}P").pack_into for count in range(MAX_BUFFERS + 1)]
 
 
 class CudaBuffer:
@@ -42,9 +40,9 @@ class _Arguments(threading.local):
     """A thread's place for a launch's arguments, with the driver's table of them made only once."""
 
     def __init__(self) -> None:
-        self._values = ctypes.create_string_buffer(_PARAMS_START + _MAX_PARAMS_BYTES)
+        self._values = ctypes.create_string_buffer(_PARAMS_START + MAX_PARAMS_BYTES)
         start = ctypes.addressof(self._values)
-        addresses = [start + _PARAMS_START, *range(start, start + 8 * _MAX_POINTERS, 8)]
+        addresses = [start + _PARAMS_START, *range(start, start + 8 * MAX_BUFFERS, 8)]
         self._table = (ctypes.c_void_p * len(addresses))(*addresses)
         self.values_and_table = memoryview(self._values).cast("B"), ctypes.addressof(self._table)
 
@@ -149,6 +147,12 @@ class CudaLauncher:
 
     def synchronize(self) -> None:
         self._call("finish its work", self._driver.cuStreamSynchronize, self.stream())
+
+    def granted_threads(self, program: CudaProgram) -> int:
+        """The largest threadgroup in which the driver would run the program."""
+        limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        query = self._driver.cuFuncGetAttribute
+        return int(self._call(f"query kernel {program.name}", query, limit, program.function))
 
     def _new_block(self, nbytes: int) -> int:
         return int(self._call(f"allocate {nbytes:,} bytes", self._driver.cuMemAlloc, nbytes))

@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend.errors import DeviceError
-from metalrnn.backend.launchers.base import Launcher
+from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Launcher
 from metalrnn.backend.launchers.pool import Lease, Pool
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
 
 LAUNCHES_BEFORE_WARNING = 100_000
+
+_DRY_RUN = 0x7FFFFFFF  # as in shaders/launch.h
 
 # metalcompute's tables belong to the process and have no lock, and its completion handler reads
 # them on another thread. So one launch is in flight at a time, and nothing else is called then.
@@ -79,20 +81,8 @@ class MetalLauncher:
         params: bytes,
         buffers: Sequence[Lease[Memory] | None],
     ) -> None:
-        shader = program.shader
-        constants = self._lease(len(params), filled=True)
-        constants.block.contents.data[: len(params)] = params
-        stamp_buffer = self._lease(4 * (1 + groups), filled=True)
-        stamps = np.ndarray(1 + groups, np.uint32, stamp_buffer.block.contents)
-        stamps.fill(0)
-        bound = [(b or self._placeholder).block.buffer for b in (constants, stamp_buffer, *buffers)]
-        try:
-            with _lock:
-                self._run(program, groups * shader.threads, bound)
-        except self._error as error:
-            message = f"kernel {shader.name} failed on device {self.name!r}: {error}"
-            raise DeviceError(message) from None
-        check_stamps(self.name, shader, stamps)
+        stamps = self._dispatch(program, groups, params, buffers, first_stamps=0)
+        check_stamps(self.name, program.shader, stamps)
 
     def launch_each(
         self,
@@ -110,6 +100,34 @@ class MetalLauncher:
     def synchronize(self) -> None:
         with _lock:
             pass
+
+    def granted_threads(self, program: MetalProgram) -> int:
+        """The size of the program's threadgroups here, from a launch that does no work."""
+        stamps = self._dispatch(program, 1, bytes(MAX_PARAMS_BYTES), [None] * MAX_BUFFERS, _DRY_RUN)
+        return int(stamps[0])
+
+    def _dispatch(
+        self,
+        program: MetalProgram,
+        groups: int,
+        params: bytes,
+        buffers: Sequence[Lease[Memory] | None],
+        first_stamps: int,
+    ) -> NDArray[np.uint32]:
+        """Run a launch to its end, and return its stamps."""
+        constants = self._lease(len(params), filled=True)
+        constants.block.contents.data[: len(params)] = params
+        stamp_buffer = self._lease(4 * (1 + groups), filled=True)
+        stamps = np.ndarray(1 + groups, np.uint32, stamp_buffer.block.contents)
+        stamps[0], stamps[1:] = 0, first_stamps
+        bound = [(b or self._placeholder).block.buffer for b in (constants, stamp_buffer, *buffers)]
+        try:
+            with _lock:
+                self._run(program, groups * program.shader.threads, bound)
+        except self._error as error:
+            message = f"kernel {program.shader.name} failed on device {self.name!r}: {error}"
+            raise DeviceError(message) from None
+        return stamps.copy()
 
     def _function(self, shader: Shader) -> Any:
         with _lock:

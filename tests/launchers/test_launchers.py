@@ -60,6 +60,11 @@ def test_threads_can_share_a_launcher(gpu):
     assert_array_equal(got, np.outer(11 * np.arange(300), np.ones(THREADS)))
 
 
+def test_the_granted_group_size_is_found_without_running_the_kernel(gpu):
+    launcher = launcher_of(gpu)
+    assert launcher.granted_threads(launcher.compile(COPY)) == THREADS
+
+
 def test_a_compile_error_names_the_kernel_and_quotes_the_compiler(gpu):
     with pytest.raises(mr.DeviceError, match=r"(?s)cannot compile kernel probe.*no_such_name"):
         launcher_of(gpu).compile(probe("y[i] = no_such_name;"))
