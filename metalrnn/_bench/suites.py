@@ -9,7 +9,7 @@ from metalrnn._bench import cases, plan, probes
 from metalrnn._bench.cases import Case
 from metalrnn._bench.measure import Meter
 from metalrnn._bench.plan import Comparison, Library, Task
-from metalrnn._bench.report import Figure, Row
+from metalrnn._bench.report import Figure, Row, Unit
 from metalrnn._bench.trial import Job
 
 
@@ -79,21 +79,16 @@ def compare(comparison: Comparison, jobs: list[Job], meter: Meter) -> dict[str, 
     case = jobs[0].case
     seconds = {job.library: time for job, time in meter.seconds(jobs).items()}
     row = {library.name: Figure(time, "seconds") for library, time in seconds.items()}
+    unit: Unit = "factor" if comparison.suite == "load" else "speedup"  # there, the peer is us
     for ratio in comparison.ratios:
         peers = [seconds[peer] for peer in ratio.peers if peer in seconds]
         if peers and ratio.ours in seconds:
-            quotient = min(peers) / seconds[ratio.ours]
-            row[ratio.name] = Figure(
-                quotient, "factor" if comparison.suite == "load" else "speedup"
-            )
-    ours = [library for library in (plan.METALRNN, plan.MODULE) if library in seconds]
-    if (
-        (comparison.suite, comparison.device) == ("shapes", "cpu")
-        and case in cases.BATCHED
-        and ours
-    ):
-        flops = case.flops(comparison.task == "training") / seconds[ours[0]]
-        row[f"{ours[0].name} / FMA peak"] = Figure(flops / meter.peak_flops, "share")
+            row[ratio.name] = Figure(min(peers) / seconds[ratio.ours], unit)
+    if (comparison.suite, comparison.device) == ("shapes", "cpu") and case in cases.BATCHED:
+        ours = next((lib for lib in (plan.METALRNN, plan.MODULE) if lib in seconds), None)
+        if ours:
+            flops = case.flops(comparison.task == "training") / seconds[ours]
+            row[f"{ours.name} / FMA peak"] = Figure(flops / meter.peak_flops, "share")
     return {case.name: row}
 
 
