@@ -11,6 +11,7 @@ from metalrnn.backend.cpu.copy import WORDS, copy
 from metalrnn.backend.cpu.elements import in_bytes, walk
 from metalrnn.backend.layout import Layout, lookup_views, merged, product_terms
 from metalrnn.backend.ops import Check, Operand, Operation, range_error, type_codes
+from metalrnn.backend.preference import preferred
 from metalrnn.refimpl import _arithmetic, _copies, _positions
 
 Array: TypeAlias = NDArray[Any]
@@ -18,7 +19,8 @@ Array: TypeAlias = NDArray[Any]
 
 def kernels() -> list[str]:
     typed = [f"{n}_{job}" for n in ("integer", "float") for job in ("elementwise", "scatter_add")]
-    return ["strided_copy", "transposed_copy", "indexed_copy", *typed, "nonzero", "locate"]
+    copies = ["strided_copy", "transposed_copy", "indexed_copy"]
+    return [*copies, *typed, "blas_matmul", "nonzero", "locate"]
 
 
 class CpuOps:
@@ -29,8 +31,15 @@ class CpuOps:
         _accumulate("copy", destination, [source], [in_bytes(source)])
 
     def matmul(self, destination: Array, a: Array, b: Array) -> None:
-        left, right = product_terms(in_bytes(a), in_bytes(b))
-        _accumulate("multiply", destination, [a, b], [left, right])
+        # A product with a vector is bound by memory, and its long sums gain from float64.
+        suits_blas = min(destination.shape[-2:]) > 1 or "blas_matmul" in preferred()
+        if suits_blas and a.dtype == b.dtype and a.dtype in (np.float32, np.float64):
+            with np.errstate(all="ignore"):  # padding may hold anything
+                np.matmul(a, b, out=destination)
+            events.launched("cpu", "blas_matmul")
+        else:
+            left, right = product_terms(in_bytes(a), in_bytes(b))
+            _accumulate("multiply", destination, [a, b], [left, right])
 
     def nonzero(self, mask: Array) -> tuple[Array, Array]:
         positions = np.empty(mask.size, np.int64)

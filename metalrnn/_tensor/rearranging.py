@@ -58,7 +58,7 @@ def stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
     parts = _parts(arrays)
     axis = arguments.axis(axis, parts[0].ndim + 1)
     for part in parts:
-        if part.ndim != parts[0].ndim:
+        if broadcasting.equal(frame_of(parts[0]), frame_of(part)) is None:
             raise broadcasting.mismatch("cannot stack", parts[0].shape, part.shape)
     return concat([views.expand_dims(part, axis) for part in parts], axis)
 
