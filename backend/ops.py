@@ -48,6 +48,7 @@ DTYPES: tuple[DType, ...] = tuple(
     for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905
 )
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+_FLOAT_CODES = {code for dtype, code in _CODES.items() if dtype.kind == "f"}
 _INTEGERS = {dtype.itemsize: dtype for dtype in DTYPES if dtype.kind == "i"}
 
 
@@ -107,4 +108,4 @@ def type_codes(dtypes: Iterable[Any], as_bits: bool = False) -> list[int]:
 
 
 def any_float(codes: Iterable[int]) -> bool:
-    return any(DTYPES[code].kind == "f" for code in codes)
+    return not _FLOAT_CODES.isdisjoint(codes)

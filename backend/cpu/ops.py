@@ -102,5 +102,7 @@ def _accumulate(
     # The last input leads, so that the runs go along its memory.
     *inputs, into = merged([*views[::-1], Layout(shape, strides, in_bytes(totals).offset)])
     codes = type_codes(array.dtype for array in (totals, *arrays[::-1]))
-    elements.run(operation, [into, *inputs], codes, accumulates=True)
+    if into.size:
+        table = walk(elements.with_long_runs([into, *inputs]), codes)
+        elements.run(operation, table, accumulates=True)
     copy(destination, totals)

@@ -1,10 +1,9 @@
 """Copies between views of any strides, and fills."""
 
 import functools
-from typing import NamedTuple
 
 from metalrnn.backend.gpu.array import GpuArray
-from metalrnn.backend.gpu.elements import elementwise, launch, pack_shape, pack_view
+from metalrnn.backend.gpu.elements import Plan, elementwise, launch, pack_shape, pack_view
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import Layout, merged, transposition
 from metalrnn.backend.preference import preferred
@@ -15,13 +14,6 @@ _THREADS = 256
 _WORDS_A_THREAD = 4
 _TILE = 32
 _SMALLEST_TILED = 8  # in a narrower plane, most of a tile's threads would be idle
-
-
-class _Plan(NamedTuple):
-    shader: Shader
-    groups: int
-    work: int  # of a group
-    params: bytes
 
 
 def variants() -> list[Shader]:
@@ -50,7 +42,7 @@ def _transposed(width: int) -> Shader:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(to: Layout, source: Layout, width: int, shared: bool, wanted: frozenset[str]) -> _Plan:
+def _plan(to: Layout, source: Layout, width: int, shared: bool, wanted: frozenset[str]) -> Plan:
     to, source = merged([to, source])
     order = transposition(to, source)
     if order is not None and _strided(width).name not in wanted:
@@ -64,16 +56,16 @@ def _plan(to: Layout, source: Layout, width: int, shared: bool, wanted: frozense
         to, source, width = wide_to, wide_source, 2 * width
     params = pack(to.size, shared) + pack_shape(to) + pack_view(to) + pack_view(source)
     work = _THREADS * _WORDS_A_THREAD
-    return _Plan(_strided(width), ceil_div(to.size, work), work, params)
+    return Plan(_strided(width), ceil_div(to.size, work), work, params)
 
 
-def _plan_tiles(to: Layout, source: Layout, width: int, shared: bool) -> _Plan:
+def _plan_tiles(to: Layout, source: Layout, width: int, shared: bool) -> Plan:
     rows, columns = to.shape[-2:]
     to_planes, source_planes = merged([view.indexed((..., 0, 0)) for view in (to, source)])
     params = pack(rows, columns, shared, to.strides[-2], source.strides[-1])
     params += pack_shape(to_planes) + pack_view(to_planes) + pack_view(source_planes)
     groups = to_planes.size * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
-    return _Plan(_transposed(width), groups, _TILE * _TILE, params)
+    return Plan(_transposed(width), groups, _TILE * _TILE, params)
 
 
 def _in_pairs(view: Layout) -> Layout | None:

@@ -1,7 +1,8 @@
 """The host's half of elements.h, and the elementwise shader."""
 
+import functools
 from collections.abc import Sequence
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import MAX_AXES, Layout, merged
 from metalrnn.backend.ops import Operand, Operation, any_float, type_codes
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
+from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader, variant
 
 THREADS = 128
@@ -20,6 +22,28 @@ _ELEMENTS = 4  # for each thread
 _OPERATIONS = {name: code for code, name in enumerate(get_args(Operation))}
 _IN_OWN_BUFFER, _IN_DESTINATION, _IN_PARAMS = range(3)
 _UNUSED = np.int8(0)
+_SCALAR = Layout((), (), 0)
+
+
+class Plan(NamedTuple):
+    """The arguments of `launch` that depend only on layouts, and so can be kept."""
+
+    shader: Shader
+    groups: int
+    work: int
+    params: bytes
+
+
+class _Described(NamedTuple):
+    """An operand without its buffer."""
+
+    layout: Layout
+    dtype: DType
+    place: int
+    bits: bytes  # a scalar's
+
+    def packed(self, view: Layout, code: int) -> bytes:
+        return pack_view(view) + pack(code, self.place) + self.bits.ljust(8, b"\0")
 
 
 def numbers(in_floats: bool) -> str:
@@ -34,18 +58,22 @@ def shader(in_floats: bool) -> Shader:
 def elementwise(
     runtime: Runtime, operation: Operation, destination: GpuArray, *operands: Operand
 ) -> None:
-    size = destination.layout.size
-    if not size:
+    if 0 in destination.shape:
         return
-    everything = (destination, *operands, *[_UNUSED] * (3 - len(operands)))
-    codes = type_codes((operand.dtype for operand in everything), as_bits=operation == "where")
-    layouts = merged([layout_of(operand, destination.shape) for operand in everything])
-    params = pack(size, _OPERATIONS[operation]) + pack_shape(layouts[0])
-    for operand, layout, code in zip(everything, layouts, codes, strict=True):
-        params += pack_operand(operand, layout, code, destination)
-    arrays = [destination, *(bound(operand, destination) for operand in everything[1:])]
-    work = THREADS * _ELEMENTS
-    launch(runtime, shader(any_float(codes)), ceil_div(size, work), work, params, arrays)
+    inputs = (*operands, *[_UNUSED] * (3 - len(operands)))
+    described = tuple(_described(operand, destination) for operand in (destination, *inputs))
+    arrays = [destination, *(bound(operand, destination) for operand in inputs)]
+    launch(runtime, *_plan(operation, described), arrays)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(operation: Operation, operands: tuple[_Described, ...]) -> Plan:
+    shape, work = operands[0].layout.shape, THREADS * _ELEMENTS
+    codes = type_codes((operand.dtype for operand in operands), as_bits=operation == "where")
+    layouts = merged([operand.layout.broadcast(shape) for operand in operands])
+    params = pack(layouts[0].size, _OPERATIONS[operation]) + pack_shape(layouts[0])
+    params += b"".join(map(_Described.packed, operands, layouts, codes))
+    return Plan(shader(any_float(codes)), ceil_div(layouts[0].size, work), work, params)
 
 
 def launch(
@@ -68,9 +96,7 @@ def launch(
 
 
 def layout_of(operand: Operand, shape: tuple[int, ...]) -> Layout:
-    if isinstance(operand, GpuArray):
-        return operand.layout.broadcast(shape)
-    return Layout(shape, (0,) * len(shape), 0)
+    return _described(operand, None).layout.broadcast(shape)
 
 
 def bound(operand: Operand, destination: GpuArray | None) -> GpuArray | None:
@@ -92,8 +118,13 @@ def pack_operand(
     operand: Operand, layout: Layout, code: int, destination: GpuArray | None
 ) -> bytes:
     """An `Operand`."""
-    bits = b"" if isinstance(operand, GpuArray) else operand.tobytes()
-    return pack_view(layout) + pack(code, _place(operand, destination)) + bits.ljust(8, b"\0")
+    return _described(operand, destination).packed(layout, code)
+
+
+def _described(operand: Operand, destination: GpuArray | None) -> _Described:
+    if isinstance(operand, GpuArray):
+        return _Described(operand.layout, operand.dtype, _place(operand, destination), b"")
+    return _Described(_SCALAR, operand.dtype, _IN_PARAMS, operand.tobytes())
 
 
 def _place(operand: Operand, destination: GpuArray | None) -> int:

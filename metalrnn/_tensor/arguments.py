@@ -30,7 +30,7 @@ def integer(name: str, value: Any) -> int:
 
 def items(value: Any) -> tuple[Any, ...]:
     """A sequence's items, or else the value alone."""
-    is_sequence = isinstance(value, Iterable) and getattr(value, "ndim", 1)
+    is_sequence = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
     return tuple(value) if is_sequence else (value,)
 
 
@@ -67,7 +67,9 @@ def dtype(value: Any) -> DType:
 
 def narrowed(wanted: DType, device: Device) -> DType:
     """The type that stands in for one that nobody asked for by name: a GPU has no float64."""
-    return FLOAT32 if wanted == FLOAT64 and wanted not in device.dtypes else dtype(wanted)
+    if wanted in device.dtypes:
+        return wanted
+    return FLOAT32 if wanted == FLOAT64 else dtype(wanted)
 
 
 def host_array(value: Any, wanted: DType | None = None) -> NDArray[Any]:
@@ -87,6 +89,8 @@ def host_array(value: Any, wanted: DType | None = None) -> NDArray[Any]:
         raise NumberOutOfRange(f"a number does not fit {wanted}: {error}") from None
 
 
-def scalar(value: Any, wanted: DType) -> np.generic:
-    result: np.generic = host_array(value, wanted).astype(wanted)[()]
-    return result
+def scalar(value: Any, wanted: DType) -> Any:
+    """A number as a NumPy scalar of that type."""
+    if wanted.kind == "f" and isinstance(value, float):
+        return wanted.type(value)
+    return host_array(value, wanted).astype(wanted)[()]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from metalrnn._tensor.core import Tensor
-from metalrnn._tensor.dim import Dim, Shape, Size, described, is_one
+from metalrnn._tensor.dim import Dim, Shape, Size, described, is_one, is_static
 from metalrnn.backend.layout import Layout
 
 
@@ -28,6 +28,8 @@ def frame_of(x: Tensor) -> Frame:
 
 def common(frames: Sequence[Frame]) -> Frame:
     """The frame that all broadcast to. Of equal sizes it keeps a `Dim`, and the least room."""
+    if all(_is_same(frames[0], frame) for frame in frames[1:]):
+        return frames[0]
     ndim = max(len(frame.shape) for frame in frames)
     shape: list[Size] = [1] * ndim
     room = [1] * ndim
@@ -67,11 +69,20 @@ def fitting(source: Frame, target: Frame) -> Frame:
 
 def framed(x: Tensor, frame: Frame) -> Tensor:
     """A view of x in a frame that one of the functions above has made from x's."""
+    if _is_same(frame_of(x), frame):
+        return x
     new = len(frame.shape) - x.ndim
     strides = [0] * new
     for size, stride, target in zip(x._shape, x.strides, frame.shape[new:], strict=True):
         strides.append(0 if is_one(size) and not is_one(target) else stride)
     return x._with(Layout(frame.room, tuple(strides), x._layout.offset), frame.shape)
+
+
+def _is_same(first: Frame, second: Frame) -> bool:
+    """A shortcut for the commonest case. It reads no size back."""
+    if first.room != second.room:
+        return False
+    return first.shape is second.shape or is_static(first.shape + second.shape)
 
 
 def mismatch(problem: str, first: Shape, second: Shape) -> ValueError:

@@ -62,7 +62,7 @@ def full(
         target = _placement.resident(device, needed, resident)
     kind = arguments.narrowed(value.dtype, target) if wanted is None else wanted
     result = empty(target, sizes, tuple(map(bound, sizes)), kind)
-    target.fill(result._array, value.astype(kind)[()])
+    target.fill(result._array, arguments.scalar(value, kind))
     return result
 
 

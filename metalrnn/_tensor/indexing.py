@@ -130,14 +130,15 @@ def _width(item: Any) -> int:
 
 def _select(x: Tensor, items: tuple[Any, ...]) -> _Selection:
     creation.device_of((x, *items))
-    basic: list[Any] = []
-    arrays, axes, places, axis, first = [], [], [], 0, 0
+    basic: list[Any] = []  # the key, with whole slices for its arrays
+    axes: list[int] = []  # of the view that it gives: those that the arrays index
+    places: list[int] = []  # in the key: those of the arrays and the integers
+    axis = first = 0
     for place, item in enumerate(items):
         if _is_array(item) or isinstance(item, int | np.integer):
             first = first if places else axis
             places.append(place)
         if _is_array(item):
-            arrays.append(item)
             axes += range(axis, axis + _width(item))
             basic += [slice(None)] * _width(item)
             axis += _width(item)
@@ -149,7 +150,7 @@ def _select(x: Tensor, items: tuple[Any, ...]) -> _Selection:
     view = views.permute_dims(view, axes + [i for i in range(view.ndim) if i not in axes])
     # NumPy's rule: indices that stand together keep their place, and others go first.
     together = places[-1] - places[0] == len(places) - 1
-    return _rows(view, arrays, first if together else 0)
+    return _rows(view, list(filter(_is_array, items)), first if together else 0)
 
 
 def _rows(view: Tensor, arrays: list[Any], result_axis: int) -> _Selection:

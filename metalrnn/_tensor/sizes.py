@@ -25,7 +25,8 @@ def value(size: Size) -> Any:
 
 def factors(sizes: Iterable[Size]) -> tuple[int, tuple[Dim, ...]]:
     """A product as a static factor, and bounded ones in a fixed order that are no products."""
-    static, bounded = 1, []
+    static = 1
+    bounded: list[Dim] = []
     for size in sizes:
         number, dims = (size._factors or (1, (size,))) if isinstance(size, Dim) else (size, ())
         static *= number

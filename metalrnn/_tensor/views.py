@@ -128,7 +128,7 @@ def _is_prefix(item: Any, size: Size | None) -> bool:
     return fits and item.start in (None, 0) and item.step in (None, 1)
 
 
-def _on_bounded_axis(x: Tensor, axis: int, item: Any) -> tuple[Tensor, BasicIndex, Dim | None]:
+def _on_bounded_axis(x: Tensor, axis: int, item: Any) -> tuple[Tensor, Any, Dim | None]:
     """An item on a bounded axis as one on the room, with the view to apply it to and its size."""
     dim, layout = x._shape[axis], x._layout
     assert isinstance(dim, Dim)

@@ -112,14 +112,14 @@ def test_work_that_is_cut_into_several_launches_gives_the_same_bits(gpu, rng):
 
     def results():
         x = mr.asarray(array, gpu)
-        mr.index_add(x[:, :3], indices, x[0, :3])
+        mr.index_add(x[:, :3], indices, array[0, :3])
         return x.copy(), x.T.copy(), x * 3, mr.sum(x[None], axis=0), x[x > 0], x[indices]
 
     with mr.profile() as whole:
         want = results()
     with preferring(SHORT_LAUNCHES), mr.profile() as cut:
         got = results()
-    assert all(cut.kernels[kernel] > count for kernel, count in whole.kernels.items())
+    assert [name for name, count in whole.kernels.items() if cut.kernels[name] <= count] == []
     for pair in zip(got, want, strict=True):
         assert_bits(*pair)
 
