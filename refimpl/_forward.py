@@ -97,9 +97,8 @@ def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
         backwards = step & 1
         while next_task(job, me, job.step_tasks, backwards):
             low, high = share(job.hh.panels, job.step_tasks, me.task)
-            for index in range(high - low):
-                block = high - 1 - index if backwards else low + index
-                _update_block(job, me, block, chunk_rows)
+            _multiply_blocks(job, me, low, high, chunk_rows)
+            _update_blocks(job, me, low, high)
         while next_task(job, me, job.hr.panels, backwards):
             _project(job, me, me.task)
         me.chunk_row += me.live
@@ -139,40 +138,63 @@ def _multiply_inputs_by_blas(job: Job, me: Worker, rows: int) -> None:
 
 
 @helper
-def _update_block(job: Job, me: Worker, block: int, chunk_rows: int) -> None:
-    """One step of one block of units, in all the live rows."""
-    panel, unit, width = forward_panel(job, job.hh, me.direction, block)
-    offset = unit * job.itemsize
-    from_x = me.lane + job.from_x + block * job.from_x_block
-    if me.chunk_row == 0 and job.method != BLAS:
-        x = (me.lane + job.ih.inputs, job.ih.inputs_row)
-        out = (from_x, job.from_x_row)
-        _apply(job, me, job.ih, block, out, x, chunk_rows, _start_of(job, panel))
+def _tile(job: Job, me: Worker, index: int) -> Rows:
+    """The worker's own room for one of its task's blocks."""
+    row = SAVED * job.vector_bytes
+    return me.tile + index * me.live * row, row
 
-    # While it multiplies, a tile fetches the next weights, or else the place for its results.
-    tile = (me.tile, SAVED * job.vector_bytes)
-    saved = saved_block(job, me, me.t, unit) if job.saved else tile
-    ahead = (saved[0], me.live * saved[1] if job.saved else 0)
-    if job.streaming:
-        matrix = job.hh if me.chunk_row else job.ih
-        following = forward_panel(job, matrix, me.direction, block + 1 - 2 * (me.step & 1))
-        ahead = _start_of(job, following[0])
-    _apply(job, me, job.hh, block, tile, (_h(job, me, me.step), job.h_row), me.live, ahead)
 
-    memory = (me.lane + job.memory + offset, job.memory_row)
-    gate = (job.H if job.method == BLAS else width) * job.itemsize
-    step_from_x = (from_x + me.chunk_row * job.from_x_row, job.from_x_row, gate)
-    call(job.routines.activate, saved, step_from_x, tile, memory, me.live, width)
-    h, y = (_h(job, me, me.step + 1) + offset, job.h_row), _y(job, me, unit)
+@helper
+def _multiply_blocks(job: Job, me: Worker, low: int, high: int, chunk_rows: int) -> None:
+    """W_hh h + b_hh for some blocks of units. A chunk's first step also does its W_ih x + b_ih."""
+    x, h = (me.lane + job.ih.inputs, job.ih.inputs_row), (_h(job, me, me.step), job.h_row)
+    with_inputs = me.chunk_row == 0 and job.method != BLAS
+    block, way = (high - 1, -1) if me.step & 1 else (low, 1)
+    while low <= block < high:
+        panel, unit, _ = forward_panel(job, job.hh, me.direction, block)
+        if with_inputs:
+            from_x = (me.lane + job.from_x + block * job.from_x_block, job.from_x_row)
+            _apply(job, me, job.ih, block, from_x, x, chunk_rows, _start_of(job, panel))
+        # While it multiplies, a tile fetches the next weights, or else the place for its results.
+        ahead = (0, 0)
+        if job.streaming:
+            matrix = job.ih if with_inputs else job.hh
+            ahead = _start_of(job, forward_panel(job, matrix, me.direction, block + way)[0])
+        elif job.saved:
+            saved, saved_row = saved_block(job, me, me.t, unit)
+            ahead = (saved, me.live * saved_row)
+        _apply(job, me, job.hh, block, _tile(job, me, block - low), h, me.live, ahead)
+        block += way
+
+
+@helper
+def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
+    """Take some blocks of units through the cell."""
+    size, first = job.itemsize, low * job.vector_size
+    memory = (me.lane + job.memory, job.memory_row)
+    h, y = (_h(job, me, me.step + 1), job.h_row), _y(job, me, 0)
     if job.projected:
-        h, y = (me.lane + job.hr.inputs + offset, job.hr.inputs_row), 0
-    order = (data(job.order) + 8 * me.first_rank, 8 * me.rank_step)
-    call(job.routines.advance, saved, h, memory, y, stride(job.y, 1), order, me.live, width)
+        h, y = (me.lane + job.hr.inputs, job.hr.inputs_row), 0
+    order = (stride(job.y, 1), data(job.order) + 8 * me.first_rank, 8 * me.rank_step)
+    from_x = me.lane + job.from_x + me.chunk_row * job.from_x_row
+    for half in range(2):
+        for block in range(low, high):
+            unit, tile = block * job.vector_size, _tile(job, me, block - low)
+            shape = (me.live, min(job.vector_size, job.H - unit))
+            saved = saved_block(job, me, me.t, unit) if job.saved else tile
+            own = (memory[0] + unit * size, memory[1])
+            if half == 0:
+                gate = size * (job.H if job.method == BLAS else shape[1])
+                inputs = (from_x + block * job.from_x_block, job.from_x_row, gate)
+                call(job.routines.activate, saved, inputs, tile, own, shape)
+            else:
+                out = (h[0] + unit * size, h[1])
+                call(job.routines.advance, saved, out, own, y and y + unit * size, order, shape)
 
-    next_t = me.t + 1 - 2 * me.direction
-    zero_cut_rows(job, me, next_t, memory, width)
+    next_t, units = me.t + 1 - 2 * me.direction, min(high * job.vector_size, job.H) - first
+    zero_cut_rows(job, me, next_t, (memory[0] + first * size, memory[1]), units)
     if not job.projected:
-        zero_cut_rows(job, me, next_t, h, width)
+        zero_cut_rows(job, me, next_t, (h[0] + first * size, h[1]), units)
 
 
 @helper

@@ -107,6 +107,12 @@ class Vector:
         name = f"llvm.fabs.{self.code.suffix}"
         return Vector(self.code, self.code.call(name, self.value.type, self.value))
 
+    def times_plus(self, factor: "Vector | float", term: "Vector | float") -> "Vector":
+        """self * factor + term. It fuses even where the product is used twice."""
+        operands = self.value, self._other(factor), self._other(term)
+        name = f"llvm.fmuladd.{self.code.suffix}"
+        return Vector(self.code, self.code.call(name, self.value.type, *operands))
+
     def compare(self, relation: str, other: float) -> Any:
         """False in the lanes that hold NaN."""
         return self.code.builder.fcmp_ordered(relation, self.value, self._other(other))

@@ -10,13 +10,13 @@ from metalrnn.refimpl._simd import Vector
 
 
 def sigmoid(x: Vector) -> Vector:
-    power, rest = _exponential(x, -1)
-    return 1 / (power * rest + (power + 1))
+    power, fraction, slope = _exponential(x, -1)
+    return 1 / (power * (fraction * slope + 1) + 1)
 
 
 def tanh(x: Vector) -> Vector:
-    power, rest = _exponential(x, 2)
-    less_one = power * rest + (power - 1)  # exp(2x) - 1, without cancellation near 0
+    power, fraction, slope = _exponential(x, 2)
+    less_one = power * fraction * slope + (power - 1)  # exp(2x) - 1, without cancellation near 0
     return less_one / (less_one + 2)
 
 
@@ -25,8 +25,8 @@ def flushed(x: Vector) -> Vector:
     return x.replaced(abs(x).compare("<", 1e-30 if x.code.itemsize == 4 else 1e-280), 0)
 
 
-def _exponential(x: Vector, scale: float) -> tuple[Vector, Vector]:
-    """`power` and `rest`, with exp(scale * x) = power * (1 + rest) and `power` a power of two."""
+def _exponential(x: Vector, scale: float) -> tuple[Vector, Vector, Vector]:
+    """The parts of exp(scale * x) = power * (1 + fraction * slope). `power` is a power of two."""
     code, builder = x.code, x.code.builder
     limit, mantissa, bias, degree = (40, 23, 127, 4) if code.itemsize == 4 else (80, 52, 1023, 10)
     bound = limit / abs(scale)  # past it both activations are flat
@@ -36,16 +36,16 @@ def _exponential(x: Vector, scale: float) -> tuple[Vector, Vector]:
     # Adding this rounds to a whole number, and leaves that power's exponent field in the low bits.
     rounder = 1.5 * 2**mantissa + bias
     factor = scale / math.log(2)
-    rounded = x * factor + rounder
-    fraction = x * factor + (rounder - rounded)
+    rounded = x.times_plus(factor, rounder)
+    fraction = x.times_plus(factor, rounder - rounded)
     bits = ir.VectorType(ir.IntType(8 * code.itemsize), code.lanes)
     exponent = builder.shl(builder.bitcast(rounded.value, bits), bits([mantissa] * code.lanes))
 
     highest, *lower = _coefficients(degree)
-    series = code.constant(highest)
+    slope = code.constant(highest)
     for coefficient in lower:
-        series = series * fraction + coefficient
-    return Vector(code, builder.bitcast(exponent, code.vector_type)), series * fraction
+        slope = slope * fraction + coefficient
+    return Vector(code, builder.bitcast(exponent, code.vector_type)), fraction, slope
 
 
 @functools.cache

@@ -13,7 +13,7 @@ Split: TypeAlias = Literal["serial", "rows", "units"]
 
 CACHE_BYTES = 1 << 20  # the weights that one core is taken to keep near it
 FLOPS = 1e11  # of one core, in float32
-SERIAL_SECONDS = 20e-6  # less work than this does not pay for a second thread
+SERIAL_SECONDS = 30e-6  # less work than this does not pay for a second thread
 
 _FEW_ROWS = 6  # with fewer, a product takes as long: it waits for its weights
 _MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
@@ -28,6 +28,11 @@ class Call(NamedTuple):
     backward: bool
     frozen: bool = False
     grad_x: bool = False
+
+    @property
+    def seconds(self) -> float:
+        """Roughly, on one core."""
+        return core_seconds(self.spec, self.T, self.B) * (2 if self.backward else 1)
 
 
 class Choice(NamedTuple):
@@ -65,8 +70,7 @@ def core_seconds(spec: LayerSpec, T: int, B: int) -> float:
 
 def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Choice:
     spec, B = call.spec, call.B
-    seconds = core_seconds(spec, call.T, B) * (2 if call.backward else 1)
-    threads = max(1, min(threads, int(2 * seconds / SERIAL_SECONDS)))
+    threads = max(1, min(threads, int(2 * call.seconds / SERIAL_SECONDS)))
     method, shares, seats = _method(call), _shares(call, threads), 1
     if threads > 1:
         step = 2 * weight_count(spec, call.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS

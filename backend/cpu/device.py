@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from metalrnn.backend import events, memory
 from metalrnn.backend.cpu import gates, machine, ops, rnn
 from metalrnn.backend.cpu.copy import copy, fill
+from metalrnn.backend.cpu.memory import aligned_bytes
 from metalrnn.backend.dropout import mask_arguments
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.protocol import DTYPES, DType, LayerSpec
 from metalrnn.refimpl import _dropout, _jit
 
 MAX_AXIS = 2**31 - 1  # lengths are 32-bit
+_ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
 
 _jit.compile_listeners.append(events.compiled)
 
@@ -38,7 +40,9 @@ class CpuDevice:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
         if (nbytes := math.prod(shape) * dtype.itemsize) > memory.PHYSICAL_BYTES:
             raise memory.too_large(f"an array of shape {shape}", nbytes)
-        return np.empty(shape, dtype)
+        if nbytes < _ALIGNED_BYTES:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, aligned_bytes(nbytes))
 
     def upload(self, data: NDArray[Any], dtype: DType) -> NDArray[Any]:
         result = self.empty(data.shape, dtype)

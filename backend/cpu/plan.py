@@ -1,10 +1,10 @@
 """Turns a call's shape into a job: its buffers' places in scratch memory, and its stages."""
 
-import dataclasses
 import functools
 import math
+import struct
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from metalrnn.backend.cpu import machine
@@ -21,24 +21,34 @@ from metalrnn.refimpl._simd_cells import SAVED
 from metalrnn.refimpl._simd_matrix import PANEL_VECTORS
 from metalrnn.refimpl._weight_gradients import finish_gradients
 
-CALL_FIELDS: int = record_dtype(Job).fields["T"][1]  # type: ignore[index]
 
+def _offset(field: str) -> int:
+    return int(record_dtype(Job).fields[field][1])  # type: ignore[index]
+
+
+CALL_FIELDS = _offset("T")
+_GRADIENT_FIELDS = _offset("grad_x")
+
+_FORWARD, _BACKWARD = (pack_forward, forward), (pack_backward, backward, finish_gradients)
 _METHODS = {"packed": _job.PACKED, "in_place": _job.IN_PLACE, "blas": _job.BLAS}
 _CACHE_LINE = 64
+_TASK_ROWS = 48  # rows times blocks of units
 _PLAIN_CHUNKS = 64  # the most that are added one after another, if the call is short enough
 
 
 class Plan(NamedTuple):
     kernel: str
     image: bytes  # the start of the scratch memory, but for the fields that change with each call
+    write: Callable[..., None]  # writes those fields, and the weights after them
     counters: slice  # the part of it that each stage needs afresh
     cancelled: int
     scratch_bytes: int
     packed: int  # where in the scratch the packed weights go, unless the layer keeps them
     packed_bytes: int
-    pack: Any  # the driver that packs them; None if they are read in place
-    stages: tuple[Any, ...]  # drivers
+    keeps_packed: bool  # if so, the first stage is needed only once
+    stages: tuple[Any, ...]  # compiled drivers
     workers: int
+    seconds: float  # roughly, on one core
 
 
 class _Space:
@@ -72,29 +82,36 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     job.queue_bytes = (2 + job.slots) * LINE
     job.queues = space.take(lanes * job.queue_bytes)
     counters = slice(job.counter, space.size)
-    tile_rows = rows * job.chunk_steps if call.grad_x else rows
+    tile_rows = rows * (job.chunk_steps if call.backward else _up(job.hh.panels, job.step_tasks))
     job.worker_bytes = WORKER_RECORD_BYTES + _up(tile_rows * SAVED * job.vector_bytes, LINE) * LINE
     job.worker_records = space.take(job.workers * job.worker_bytes)
     job.lanes = space.take(lanes * job.lane_bytes)
 
-    pack = None
-    if job.method != _job.IN_PLACE:
-        pack = machine.driver(pack_backward if call.backward else pack_forward)
+    stages = _BACKWARD if call.backward else _FORWARD[job.method == _job.IN_PLACE :]
+    keeps_packed = call.frozen and pack_forward in stages
     packed_bytes = job.directions * job.packed_bytes
-    packed_start = space.take(packed_bytes if pack and not call.frozen else 0)
-    stages = (backward, finish_gradients) if call.backward else (forward,)
+    packed_start = space.take(0 if keeps_packed or job.method == _job.IN_PLACE else packed_bytes)
     return Plan(
         kernel=choice.kernel,
         image=array("q", _words(job)).tobytes().ljust(counters.stop, b"\0"),
+        write=_call_fields(call).pack_into,
         counters=counters,
         cancelled=job.cancelled,
         scratch_bytes=space.size,
         packed=packed_start,
         packed_bytes=packed_bytes,
-        pack=pack,
+        keeps_packed=keeps_packed,
         stages=tuple(map(machine.driver, stages)),
         workers=job.workers,
+        seconds=call.seconds,
     )
+
+
+def _call_fields(call: Call) -> struct.Struct:
+    """A forward pass leaves the gradients' fields, which come last, at zero."""
+    unused = 0 if call.backward else JOB_BYTES - _GRADIENT_FIELDS
+    weights = (1 + call.backward) * call.spec.directions * len(Weights._fields)
+    return struct.Struct(f"{(JOB_BYTES - CALL_FIELDS - unused) // 8}q{unused}x{8 * weights}s")
 
 
 def _words(record: Any) -> Iterator[int]:
@@ -158,8 +175,9 @@ def _lay_out_forward(job: Job, call: Call, rows: int, lane: _Space, packed: _Spa
         matrix.panels = _up(matrix.units, matrix.panel_units)
         matrix.panel_bytes = (1 + matrix.depth) * vectors * job.vector_bytes
         matrix.packed = packed.take(matrix.panels * matrix.panel_bytes)
-    # A few tasks a slot leave something to steal, and cost little to hand out.
-    job.step_tasks = min(job.hh.panels, 4 * job.slots if job.seats > 1 else 1)
+    # A task's results fit in the first-level cache. A second one a slot leaves something to steal.
+    tasks = max(_up(job.hh.panels * rows, _TASK_ROWS * job.slots), 2 if job.seats > 1 else 1)
+    job.step_tasks = min(job.hh.panels, tasks * job.slots)
 
     tokens, gates = rows * job.chunk_steps, job.ih.gates
     job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)

@@ -1,7 +1,9 @@
 """Recurrent layers on the CPU: hands NumPy arrays to the drivers in refimpl."""
 
+import operator
 import struct
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -15,9 +17,10 @@ from metalrnn.backend.preference import preferred
 from metalrnn.backend.protocol import Array, Cell, LayerSpec, State, Steps, Weights
 from metalrnn.refimpl._simd_cells import SAVED
 
-_LONG_SECONDS = 0.15  # of one core: a call that may take longer can be interrupted
+_LONG_SECONDS = 0.2  # of one core: a call that may take longer can be interrupted
 _CALL_SECONDS = 1e-5
 _EXACT_STEPS = 16  # longer calls share a plan with all up to the next power of two
+_IN_ORDER = np.arange(1024)
 
 
 def kernels() -> list[str]:
@@ -44,14 +47,15 @@ class CpuLayer:
     def __init__(self, spec: LayerSpec, weights: Sequence[Weights], frozen: bool) -> None:
         self._spec, self._frozen = spec, frozen
         self._weights = [array for direction in weights for array in direction]
+        self._weight_ids = _ids(self._weights)
         self._packed: Block | None = None
-        self._step_seconds = choice.core_seconds(spec, 1, 1)
+        self._last_short_call: tuple[object, Plan] | None = None
 
     def forward(
         self, x: Array, initial: State, steps: Steps, y: Array, final: State, saved: Array | None
     ) -> None:
-        arrays = [x, *initial, saved, y, *final, None, None, None, None, *self._weights]
-        self._run(False, self._frozen, False, steps, arrays)
+        job = self._plan(x.shape, False, False)
+        self._run(job, steps, (x, *initial, saved, y, *final), self._weight_ids)
 
     def backward(
         self,
@@ -65,46 +69,51 @@ class CpuLayer:
         grad_initial: State,
         grad_weights: Sequence[Weights],
     ) -> None:
+        job = self._plan(x.shape, True, grad_x is not None)
         reverse = None if grad_x is None or self._spec.directions == 1 else np.empty_like(grad_x)
-        arrays = [x, *initial, saved, grad_y, *grad_final, grad_x, reverse, *grad_initial]
-        arrays += self._weights + [array for direction in grad_weights for array in direction]
-        self._run(True, False, grad_x is not None, steps, arrays)
+        arrays = x, *initial, saved, grad_y, *grad_final, grad_x, reverse, *grad_initial
+        gradients = [array for direction in grad_weights for array in direction]
+        self._run(job, steps, arrays, self._weight_ids + _ids(gradients), gradients)
+
+    def _plan(self, shape: tuple[int, int, int], backward: bool, grad_x: bool) -> Plan:
+        # A short call runs on one thread whatever the count, and would feel even the look-ups.
+        key, last = (shape, backward, grad_x, preferred()), self._last_short_call
+        if last and last[0] == key:
+            return last[1]
+        T, B, _ = shape
+        bound = T if T <= _EXACT_STEPS else 1 << (T - 1).bit_length()
+        call = Call(self._spec, bound, B, backward, self._frozen and not backward, grad_x)
+        job = plan(call, threads.count_for_call(), threads.cores(), preferred())
+        if job.seconds < choice.SERIAL_SECONDS:
+            self._last_short_call = key, job
+        return job
 
     def _run(
-        self, backward: bool, frozen: bool, grad_x: bool, steps: Steps, arrays: list[Array | None]
+        self, job: Plan, steps: Steps, arrays: tuple[Array, ...], weight_ids: bytes, *others: object
     ) -> None:
-        """`arrays` are the job's, from x on."""
-        T, B, _ = arrays[0].shape  # type: ignore[union-attr]
-        bound = T if T <= _EXACT_STEPS else 1 << (T - 1).bit_length()
-        call = Call(self._spec, bound, B, backward, frozen, grad_x)
-        if self._step_seconds * T * B < choice.SERIAL_SECONDS:
-            job = plan(call, 1, 1, preferred())  # even asking for the counts would be felt
-        else:
-            job = plan(call, threads.count_for_call(), threads.cores(), preferred())
+        """`arrays` are the job's, from x on. `others` holds any more that `weight_ids` names."""
+        scratch, stages, packed = memory.take_scratch(job.scratch_bytes), job.stages, self._packed
+        packed_address = scratch.address + job.packed
+        if job.keeps_packed:
+            if packed:
+                stages = stages[1:]
+            packed = packed or Block(job.packed_bytes)
+            packed_address = packed.address
 
-        scratch, stages = memory.take_scratch(job.scratch_bytes), job.stages
-        packed = self._packed if frozen else None
-        if job.pack and not packed:
-            stages = (job.pack, *stages)
-            packed = Block(job.packed_bytes) if frozen else None
-        packed_address = packed.address if packed else scratch.address + job.packed
-
-        arrays[:0] = *_ranks(steps.lengths, T, B), steps.resets
-        fields = [0 if array is None else id(array) for array in arrays]
+        T, B, _ = arrays[0].shape
+        arrays = *_ranks(steps.lengths, T, B), steps.resets, *arrays
+        ids = [0 if array is None else id(array) for array in arrays]
         scratch.bytes[: len(job.image)] = job.image
-        layout = f"{3 + len(fields)}q"
-        struct.pack_into(
-            layout, scratch.bytes, CALL_FIELDS, T, scratch.address, packed_address, *fields
-        )
+        job.write(scratch.bytes, CALL_FIELDS, T, scratch.address, packed_address, *ids, weight_ids)
 
-        if self._step_seconds * T * (1 + B / 6) * (1 + backward) < _LONG_SECONDS:
+        if job.seconds < _LONG_SECONDS:
             _run_stages(job, stages, scratch)
         else:
             pool.run_interruptibly(
-                lambda: _run_stages(job, stages, scratch, arrays, packed),
-                lambda: scratch.bytes.__setitem__(job.cancelled, 1),
+                partial(_run_stages, job, stages, scratch, self, arrays, packed, others),
+                partial(operator.setitem, scratch.bytes, job.cancelled, 1),
             )
-        if packed:
+        if job.keeps_packed:
             self._packed = packed
         memory.return_scratch(scratch)
         events.launched("cpu", job.kernel)
@@ -113,10 +122,14 @@ class CpuLayer:
 layer = CpuLayer
 
 
+def _ids(arrays: Sequence[Array | None]) -> bytes:
+    return struct.pack(f"{len(arrays)}q", *[0 if array is None else id(array) for array in arrays])
+
+
 def _ranks(lengths: Array | None, T: int, B: int) -> tuple[Array, Array | None]:
     """The rows from longest to shortest, and their lengths in that order."""
     if lengths is None:
-        return np.arange(B), None
+        return _IN_ORDER if B <= _IN_ORDER.size else np.arange(B), None
     clamped = np.minimum(np.maximum(lengths, 0, dtype=np.int64), T)
     order = np.argsort(-clamped, kind="stable")
     return order, clamped[order]
