@@ -8,19 +8,18 @@ from metalrnn.refimpl._jit import helper
 from metalrnn.refimpl._job import BLAS, Job, Matrix, Worker, job_at
 from metalrnn.refimpl._lane import (
     Rows,
-    batch_row,
+    Span,
     copy,
     go_to,
-    is_cut,
     live_rows,
-    read_row,
-    row_of,
+    read_rows,
     saved_block,
     weight_array,
+    write_rows,
     zero,
     zero_cut_rows,
 )
-from metalrnn.refimpl._native import call, data, load, store, stride
+from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._pack import backward_panel, vectors_in
 from metalrnn.refimpl._product import multiply, multiply_by_blas
 from metalrnn.refimpl._schedule import (
@@ -53,7 +52,7 @@ def backward(address: int) -> None:
             rows = _run_steps(job, me, first, end)
             tasks = 1 if job.method == BLAS else job.ih.panels
             while next_task(job, me, tasks if job.grad_x else 0, 0):
-                _input_gradient(job, me, me.task, rows)
+                _input_gradient(job, me, me.task, (first, end), rows)
             add_chunk(job, me, rows, chunk, first == 0)
             end, chunk = first, chunk + 1
         close_lane(job, me)
@@ -63,10 +62,9 @@ def backward(address: int) -> None:
 
 @helper
 def _start_lane(job: Job, me: Worker) -> None:
-    for r in range(me.rows):
-        h, memory = me.lane + job.h + r * job.h_row, me.lane + job.memory + r * job.memory_row
-        read_row(job, me, h, job.h_final, me.direction, r, job.P)
-        read_row(job, me, memory, job.c_final, me.direction, r, job.H)
+    start, lane = (me.direction, 0), (0, me.rows)
+    read_rows(job, me, (me.lane + job.h, job.h_row), job.h_final, start, lane, job.P)
+    read_rows(job, me, (me.lane + job.memory, job.memory_row), job.c_final, start, lane, job.H)
     rows = me.rows * job.chunk_steps
     for matrix in (job.ih, job.hh, job.hr):
         # A column of ones makes the bias's gradient one more row of the weight's.
@@ -80,16 +78,11 @@ def _start_lane(job: Job, me: Worker) -> None:
 
 @helper
 def _store_state(job: Job, me: Worker) -> None:
-    grad_h, grad_memory = me.lane + job.h, me.lane + job.memory
+    grad_h, grad_memory = (me.lane + job.h, job.h_row), (me.lane + job.memory, job.memory_row)
     if job.memory_is_h:
-        call(job.routines.add, grad_h, job.h_row, grad_memory, job.memory_row, me.rows, job.H)
-    for r in range(me.rows):
-        if job.grad_h0:
-            out = row_of(job, me, job.grad_h0, me.direction, r)
-            copy(job, (out, 0), (grad_h + r * job.h_row, 0), 1, job.P)
-        if job.grad_c0:
-            out = row_of(job, me, job.grad_c0, me.direction, r)
-            copy(job, (out, 0), (grad_memory + r * job.memory_row, 0), 1, job.H)
+        call(job.routines.add, grad_h, grad_memory, me.rows, job.H)
+    write_rows(job, me, grad_h, job.grad_h0, (me.direction, 0), (0, me.rows), job.P)
+    write_rows(job, me, grad_memory, job.grad_c0, (me.direction, 0), (0, me.rows), job.H)
 
 
 @helper
@@ -110,29 +103,11 @@ def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
     for index in range(high):
         go_to(job, me, end - 1 - index)
         if index >= low:
-            _gather_rows(job, me)
+            x, grad_y = _inputs(me, job.ih, me.chunk_row), _grads(me, job.hr, me.chunk_row)
+            read_rows(job, me, x, job.x, (me.t, 0), (0, me.live), job.ih.depth)
+            read_rows(job, me, grad_y, job.y, (me.t, me.direction * job.P), (0, me.live), job.P)
             _recover_h(job, me)
         me.chunk_row += me.live
-
-
-@helper
-def _gather_rows(job: Job, me: Worker) -> None:
-    """Copy a step of x and of grad_y, and note where its grad_x goes."""
-    size = job.ih.depth
-    grad_x = data(job.reverse_grad_x if me.direction else job.grad_x) if job.grad_x else 0
-    for r in range(me.rows):
-        target = grad_x + (me.t * job.B + batch_row(job, me, r)) * size * job.itemsize
-        if r < me.live:
-            row = me.chunk_row + r
-            store(me.lane + job.targets + 8 * row, target)
-            read_row(job, me, _inputs(me, job.ih, row)[0], job.x, me.t, r, size)
-            source, step = job.zeros, 0
-            if job.y:
-                step = stride(job.y, 2)
-                source = row_of(job, me, job.y, me.t, r) + me.direction * job.P * step
-            call(job.routines.copy, _grads(me, job.hr, row), source, 0, step, 1, job.P)
-        elif job.grad_x:
-            zero(job, (target, 0), 1, size)
 
 
 @helper
@@ -146,9 +121,8 @@ def _recover_h(job: Job, me: Worker) -> None:
         _recover_output(job, me, me.t, _inputs(me, job.hr, me.chunk_row), me.live)
     else:
         _recover_output(job, me, before, h, carried)
-    for r in range(carried, me.live):
-        read_row(job, me, h[0] + r * h[1], job.h0, me.direction, r, job.P)
-    zero_cut_rows(job, me, me.t, h, job.P)
+    read_rows(job, me, h, job.h0, (me.direction, 0), (carried, me.live), job.P)
+    zero_cut_rows(job, me, me.t, h, me.live, job.P)
 
 
 @helper
@@ -190,9 +164,7 @@ def _carry_and_step(job: Job, me: Worker, panel: int, later_rows: int) -> None:
     _, unit, units = backward_panel(job, job.hh, me.direction, panel)
     grad_h = (me.lane + job.h + unit * job.itemsize, job.h_row)
     _multiply_back(job, me, job.hh, panel, grad_h, me.chunk_row - later_rows, later_rows)
-    for r in range(later_rows if job.resets else 0):
-        if is_cut(job, me, r, me.t + 1 - 2 * me.direction):
-            zero(job, (grad_h[0] + r * grad_h[1], 0), 1, units)
+    zero_cut_rows(job, me, me.t + 1 - 2 * me.direction, grad_h, later_rows, units)
 
     start, row = _grads(me, job.hr, me.chunk_row)
     grad_y = (start + unit * job.itemsize, row)
@@ -219,7 +191,7 @@ def _differentiate(job: Job, me: Worker, first: int, units: int, grad_h: Rows, m
             (from_x + (first + u) * size, from_h + (first + u) * size, row, job.H * size),
             (me.live, min(job.vector_size, units - u)),
         )
-    zero_cut_rows(job, me, me.t, (memory, job.memory_row), units)
+    zero_cut_rows(job, me, me.t, (memory, job.memory_row), me.live, units)
 
 
 @helper
@@ -227,13 +199,14 @@ def _multiply_back(
     job: Job, me: Worker, matrix: Matrix, panel: int, out: Rows, chunk_row: int, rows: int
 ) -> None:
     """out = (the gradient of a product) @ W, for one panel of W's columns."""
-    address, _, columns = backward_panel(job, matrix, me.direction, panel)
+    weights, _, columns = backward_panel(job, matrix, me.direction, panel)
     shape = (rows, vectors_in(job, columns), matrix.gates * matrix.units)
-    multiply(job, out, (job.zeros, 0), _grads(me, matrix, chunk_row), address, shape, (0, 0))
+    multiply(job, out, (job.zeros, 0), _grads(me, matrix, chunk_row), weights, shape, (0, 0))
 
 
 @helper
-def _input_gradient(job: Job, me: Worker, panel: int, rows: int) -> None:
+def _input_gradient(job: Job, me: Worker, panel: int, steps: Span, rows: int) -> None:
+    """One panel of a chunk's grad_x; with the BLAS, all of it."""
     ih = job.ih
     if job.method == BLAS:
         out, column, columns = (me.lane + job.from_x, job.from_x_row), 0, ih.depth
@@ -244,6 +217,10 @@ def _input_gradient(job: Job, me: Worker, panel: int, rows: int) -> None:
         out = (me.tile, SAVED * job.vector_bytes)
         _, column, columns = backward_panel(job, ih, me.direction, panel)
         _multiply_back(job, me, ih, panel, out, 0, rows)
-    for row in range(rows):
-        target = load(me.lane + job.targets + 8 * row) + column * job.itemsize
-        copy(job, (target, 0), (out[0] + row * out[1], 0), 1, columns)
+
+    grad_x = job.reverse_grad_x if me.direction else job.grad_x
+    for step in range(steps[1] - 1, steps[0] - 1, -1):
+        go_to(job, me, step)
+        write_rows(job, me, out, grad_x, (me.t, column), (0, me.live), columns)
+        write_rows(job, me, (0, 0), grad_x, (me.t, column), (me.live, me.rows), columns)
+        out = (out[0] + me.live * out[1], out[1])

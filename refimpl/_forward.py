@@ -4,16 +4,13 @@ from metalrnn.refimpl._jit import helper
 from metalrnn.refimpl._job import BLAS, IN_PLACE, Job, Matrix, Worker, job_at
 from metalrnn.refimpl._lane import (
     Rows,
-    batch_row,
     copy,
     go_to,
-    is_cut,
     length,
-    read_row,
-    row_of,
+    read_rows,
     saved_block,
     weight_array,
-    zero,
+    write_rows,
     zero_cut_rows,
 )
 from metalrnn.refimpl._native import call, data, stride
@@ -59,22 +56,25 @@ def _h(job: Job, me: Worker, step: int) -> int:
 
 @helper
 def _load_state(job: Job, me: Worker) -> None:
-    for r in range(me.rows):
-        cut = me.direction == 0 and is_cut(job, me, r, 0)
-        h0, c0 = (0, 0) if cut else (job.h0, job.h0 if job.memory_is_h else job.c0)
-        for step in range(2):  # a short row joins the reverse direction at any step
-            read_row(job, me, _h(job, me, step) + r * job.h_row, h0, me.direction, r, job.P)
-        read_row(job, me, me.lane + job.memory + r * job.memory_row, c0, me.direction, r, job.H)
+    start, rows = (me.direction, 0), (0, me.rows)
+    h, memory = (_h(job, me, 0), job.h_row), (me.lane + job.memory, job.memory_row)
+    read_rows(job, me, h, job.h0, start, rows, job.P)
+    read_rows(job, me, memory, job.h0 if job.memory_is_h else job.c0, start, rows, job.H)
+    if me.direction:  # a short row may join at any step
+        copy(job, (_h(job, me, 1), job.h_row), h, me.rows, job.P)
+    else:
+        zero_cut_rows(job, me, 0, h, me.rows, job.P)
+        zero_cut_rows(job, me, 0, memory, me.rows, job.H)
 
 
 @helper
 def _store_state(job: Job, me: Worker) -> None:
+    start = (me.direction, 0)
     for r in range(me.rows):
-        h = _h(job, me, job.T if me.direction else length(job, me, r)) + r * job.h_row
-        copy(job, (row_of(job, me, job.h_final, me.direction, r), 0), (h, 0), 1, job.P)
-        if job.c_final:
-            c = me.lane + job.memory + r * job.memory_row
-            copy(job, (row_of(job, me, job.c_final, me.direction, r), 0), (c, 0), 1, job.H)
+        h = (_h(job, me, job.T if me.direction else length(job, me, r)), job.h_row)
+        write_rows(job, me, h, job.h_final, start, (r, r + 1), job.P)
+    memory = (me.lane + job.memory, job.memory_row)
+    write_rows(job, me, memory, job.c_final, start, (0, me.rows), job.H)
 
 
 @helper
@@ -108,21 +108,14 @@ def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
 def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
     """Bring a share of the chunk's steps of x together, and zero their padding in y."""
     low, high = share(end - first, job.slots, task)
-    out = me.lane + job.ih.inputs
+    x, row = me.lane + job.ih.inputs, job.ih.inputs_row
     for index in range(high):
         go_to(job, me, first + index)
         if index >= low:
-            for r in range(me.live):
-                read_row(job, me, out + r * job.ih.inputs_row, job.x, me.t, r, job.ih.depth)
-            for r in range(me.live, me.rows):
-                zero(job, (_y(job, me, 0) + batch_row(job, me, r) * stride(job.y, 1), 0), 1, job.P)
-        out += me.live * job.ih.inputs_row
-
-
-@helper
-def _y(job: Job, me: Worker, unit: int) -> int:
-    """The address of this step's and direction's unit in the first row of y."""
-    return data(job.y) + me.t * stride(job.y, 0) + (me.direction * job.P + unit) * job.itemsize
+            read_rows(job, me, (x, row), job.x, (me.t, 0), (0, me.live), job.ih.depth)
+            start = (me.t, me.direction * job.P)
+            write_rows(job, me, (0, 0), job.y, start, (me.live, me.rows), job.P)
+        x += me.live * row
 
 
 @helper
@@ -172,7 +165,8 @@ def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
     """Take some blocks of units through the cell."""
     size, first = job.itemsize, low * job.vector_size
     memory = (me.lane + job.memory, job.memory_row)
-    h, y = (_h(job, me, me.step + 1), job.h_row), _y(job, me, 0)
+    h = (_h(job, me, me.step + 1), job.h_row)
+    y = data(job.y) + me.t * stride(job.y, 0) + me.direction * job.P * size
     if job.projected:
         h, y = (me.lane + job.hr.inputs, job.hr.inputs_row), 0
     order = (stride(job.y, 1), data(job.order) + 8 * me.first_rank, 8 * me.rank_step)
@@ -192,9 +186,9 @@ def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
                 call(job.routines.advance, saved, out, own, y and y + unit * size, order, shape)
 
     next_t, units = me.t + 1 - 2 * me.direction, min(high * job.vector_size, job.H) - first
-    zero_cut_rows(job, me, next_t, (memory[0] + first * size, memory[1]), units)
+    zero_cut_rows(job, me, next_t, (memory[0] + first * size, memory[1]), me.live, units)
     if not job.projected:
-        zero_cut_rows(job, me, next_t, (h[0] + first * size, h[1]), units)
+        zero_cut_rows(job, me, next_t, (h[0] + first * size, h[1]), me.live, units)
 
 
 @helper
@@ -208,13 +202,11 @@ def _project(job: Job, me: Worker, panel: int) -> None:
     _, unit, width = forward_panel(job, job.hr, me.direction, panel)
     h = (_h(job, me, me.step + 1) + unit * job.itemsize, job.h_row)
     _apply(job, me, job.hr, panel, h, (me.lane + job.hr.inputs, job.hr.inputs_row), me.live, (0, 0))
-    for r in range(me.live):
-        y = _y(job, me, unit) + batch_row(job, me, r) * stride(job.y, 1)
-        copy(job, (y, 0), (h[0] + r * h[1], 0), 1, width)
+    write_rows(job, me, h, job.y, (me.t, me.direction * job.P + unit), (0, me.live), width)
     if job.saved:
         saved, saved_row = saved_block(job, me, me.t, job.H)
         copy(job, (saved + unit * job.itemsize, saved_row), h, me.live, width)
-    zero_cut_rows(job, me, me.t + 1 - 2 * me.direction, h, width)
+    zero_cut_rows(job, me, me.t + 1 - 2 * me.direction, h, me.live, width)
 
 
 @helper
@@ -233,8 +225,8 @@ def _apply(
     size, depth = job.itemsize, matrix.depth
     if job.method != IN_PLACE:
         vectors = vectors_in(job, matrix.gates * width)
-        weights = address + vectors * job.vector_bytes
-        multiply(job, out, (address, 0), left, weights, (rows, vectors, depth), ahead)
+        row = vectors * job.vector_bytes
+        multiply(job, out, (address, 0), left, (address + row, row), (rows, vectors, depth), ahead)
         return
     weights = data(weight_array(job, me.direction, matrix.weight))
     biases = data(weight_array(job, me.direction, matrix.bias))

@@ -87,6 +87,7 @@ class Job:
     streaming: int = 0  # whether the weights are too large to stay in a core's cache
     chunk_steps: int = 0
     fold_chunks: int = 0  # `sums` is moved to `totals` after this many chunks; 0 for never
+    finishes_sums: int = 0  # whether a lane's last chunk writes the weights' gradients itself
     shares: int = 0  # of the rows
     workers: int = 0
     slots: int = 0  # workers that a lane's tasks are dealt to
@@ -112,7 +113,8 @@ class Job:
     from_x: int = 0  # (blocks, chunk rows, gates, width): W_ih x + b_ih
     from_x_block: int = 0
     from_x_row: int = 0
-    targets: int = 0  # (chunk rows,) addresses in grad_x
+    transposed: int = 0  # (depth + 1, chunk rows): one matrix's inputs
+    transposed_row: int = 0
     sums_bytes: int = 0  # of all three matrices, which follow each other
     totals: int = 0  # how far each total is from its sum
 

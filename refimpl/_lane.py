@@ -7,10 +7,12 @@ from metalrnn.refimpl._simd_cells import SAVED
 
 # A matrix's address, and the bytes from one row to the next.
 Rows = tuple[int, int]
+# A first row, and the end.
+Span = tuple[int, int]
 
 
 @helper
-def batch_row(job: Job, me: Worker, r: int) -> int:
+def _batch_row(job: Job, me: Worker, r: int) -> int:
     return load(data(job.order) + 8 * (me.first_rank + r * me.rank_step))
 
 
@@ -44,35 +46,62 @@ def go_to(job: Job, me: Worker, step: int) -> None:
 
 
 @helper
-def is_cut(job: Job, me: Worker, r: int, t: int) -> bool:
+def _is_cut(job: Job, me: Worker, r: int, t: int) -> bool:
     """Whether a row enters its step t with a zero state."""
     reset = t + me.direction
-    if not job.resets or t < 0 or reset >= length(job, me, r):
+    if t < 0 or reset >= length(job, me, r):
         return False
-    return load_byte(row_of(job, me, job.resets, reset, r)) != 0
+    step = data(job.resets) + reset * stride(job.resets, 0)
+    return load_byte(step + _batch_row(job, me, r) * stride(job.resets, 1)) != 0
 
 
 @helper
-def zero_cut_rows(job: Job, me: Worker, t: int, state: Rows, columns: int) -> None:
+def zero_cut_rows(job: Job, me: Worker, t: int, state: Rows, rows: int, columns: int) -> None:
     if job.resets:
-        for r in range(me.live):
-            if is_cut(job, me, r, t):
+        for r in range(rows):
+            if _is_cut(job, me, r, t):
                 zero(job, (state[0] + r * state[1], 0), 1, columns)
 
 
 @helper
-def row_of(job: Job, me: Worker, array: int, index: int, r: int) -> int:
-    """The address of array[index, b], for the row b of the batch that is the lane's row r."""
-    return data(array) + index * stride(array, 0) + batch_row(job, me, r) * stride(array, 1)
+def read_rows(
+    job: Job, me: Worker, out: Rows, array: int, start: tuple[int, int], rows: Span, columns: int
+) -> None:
+    """out[r] = array[index, b, column:], from `start` (index, column), for the lane's `rows`.
+
+    The array has any strides, and gives zeros if it is None.
+    """
+    (index, column), (r, end) = start, rows
+    if not array:
+        zero(job, (out[0] + r * out[1], out[1]), end - r, columns)
+        return
+    row, step = stride(array, 1), stride(array, 2)
+    origin = data(array) + index * stride(array, 0) + column * step
+    run = 1 if job.lengths else end - r  # rows that are not sorted lie evenly
+    while r < end:
+        source = (origin + _batch_row(job, me, r) * row, row, step)
+        call(job.routines.copy, out[0] + r * out[1], out[1], source, run, columns)
+        r += run
 
 
 @helper
-def read_row(job: Job, me: Worker, out: int, array: int, index: int, r: int, size: int) -> None:
-    """Copy array[index, b] from an array with any strides, or zeros from one that is None."""
-    source, step = job.zeros, 0
-    if array:
-        source, step = row_of(job, me, array, index, r), stride(array, 2)
-    call(job.routines.copy, out, 0, source, 0, step, 1, size)
+def write_rows(
+    job: Job, me: Worker, source: Rows, array: int, start: tuple[int, int], rows: Span, columns: int
+) -> None:
+    """The reverse of `read_rows`, into a contiguous array or None. A `source` at 0 gives zeros."""
+    if not array:
+        return
+    (index, column), (r, end) = start, rows
+    row = stride(array, 1)
+    origin = data(array) + index * stride(array, 0) + column * job.itemsize
+    run = 1 if job.lengths else end - r
+    while r < end:
+        out = (origin + _batch_row(job, me, r) * row, row)
+        if source[0]:
+            copy(job, out, (source[0] + r * source[1], source[1]), run, columns)
+        else:
+            zero(job, out, run, columns)
+        r += run
 
 
 @helper

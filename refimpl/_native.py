@@ -51,11 +51,6 @@ def load(builder: Any, address: Any) -> Any:
 
 
 @_operation
-def store(builder: Any, address: Any, value: Any) -> None:
-    builder.store(value, _pointer(builder, address))
-
-
-@_operation
 def load_byte(builder: Any, address: Any) -> Any:
     return builder.zext(builder.load(_pointer(builder, address, ir.IntType(8))), WORD)
 

@@ -1,8 +1,8 @@
 """Copies torch's weight matrices into the panels that the tiles read in order."""
 
 from metalrnn.refimpl._jit import helper
-from metalrnn.refimpl._job import Job, Matrix, job_at
-from metalrnn.refimpl._lane import copy, weight_array, zero
+from metalrnn.refimpl._job import IN_PLACE, Job, Matrix, job_at
+from metalrnn.refimpl._lane import Rows, copy, weight_array, zero
 from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._schedule import next_number, share
 
@@ -26,13 +26,17 @@ def forward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tuple
 
 
 @helper
-def backward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tuple[int, int, int]:
-    """A panel's address, its first column and its number of columns."""
+def backward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tuple[Rows, int, int]:
+    """A panel, its first column and its number of columns."""
     first, end = share(vectors_in(job, matrix.depth), matrix.panels, panel)
-    offset = matrix.packed + first * job.vector_bytes * matrix.gates * matrix.units
     column = first * job.vector_size
     columns = min(end * job.vector_size, matrix.depth) - column
-    return job.packed + direction * job.packed_bytes + offset, column, columns
+    if job.method == IN_PLACE and end * job.vector_size <= matrix.depth:  # no tile reads past it
+        weights = data(weight_array(job, direction, matrix.weight))
+        return (weights + column * job.itemsize, matrix.depth * job.itemsize), column, columns
+    offset = matrix.packed + first * job.vector_bytes * matrix.gates * matrix.units
+    address = job.packed + direction * job.packed_bytes + offset
+    return (address, (end - first) * job.vector_bytes), column, columns
 
 
 def pack_forward(address: int) -> None:
@@ -62,11 +66,8 @@ def _transpose_into_panel(job: Job, matrix: Matrix, direction: int, panel: int) 
         if matrix.bias:
             bias = data(weight_array(job, direction, matrix.bias))
             copy(job, (out, 0), (bias + first * size, 0), 1, width)
-        for vector in range(vectors_in(job, width)):
-            u = vector * job.vector_size
-            source = (weights + (first + u) * depth * size, depth * size)
-            count = min(job.vector_size, width - u)
-            call(job.routines.transpose, out + row + u * size, row, source, count, depth)
+        source = (weights + first * depth * size, depth * size)
+        call(job.routines.transpose, out + row, row, source, width, depth)
 
 
 def pack_backward(address: int) -> None:
@@ -88,9 +89,9 @@ def _copy_into_panels(job: Job, matrix: Matrix, direction: int, first: int) -> N
     source_row = matrix.depth * job.itemsize
     source = data(weight_array(job, direction, matrix.weight)) + first * source_row
     for panel in range(matrix.panels):
-        address, column, columns = backward_panel(job, matrix, direction, panel)
-        vectors = vectors_in(job, columns)
-        out = (address + first * vectors * job.vector_bytes, vectors * job.vector_bytes)
-        if columns < vectors * job.vector_size:
-            zero(job, out, rows, vectors * job.vector_size)
-        copy(job, out, (source + column * job.itemsize, source_row), rows, columns)
+        (address, row), column, columns = backward_panel(job, matrix, direction, panel)
+        out, padded = (address + first * row, row), vectors_in(job, columns) * job.vector_size
+        if columns < padded:
+            zero(job, out, rows, padded)
+        if columns < padded or job.method != IN_PLACE:
+            copy(job, out, (source + column * job.itemsize, source_row), rows, columns)

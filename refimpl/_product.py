@@ -8,7 +8,7 @@ from metalrnn.refimpl._lane import Rows
 from metalrnn.refimpl._native import call, load, record_at, record_dtype
 from metalrnn.refimpl._simd_matrix import PANEL_VECTORS, TILE_ROWS
 
-DEPTH_BLOCK = 128  # this much of a panel stays in the first-level cache while the rows go by
+DEPTH_BLOCK = 128
 _CACHE_LINE = 64
 _AS_IS, _TRANSPOSED = ord("N"), ord("T")
 
@@ -17,11 +17,11 @@ Region = tuple[int, int]  # an address and a size in bytes
 
 
 @helper
-def multiply_block(
+def _multiply_block(
     job: Job,
     out: Rows,  # (rows, vectors)
     addend: Rows,  # (rows, vectors)
-    left: tuple[int, int, int],  # (rows, depth), with the stride along the depth too
+    left: Rows,  # (rows, depth)
     right: Rows,  # (depth, vectors)
     shape: Shape,  # rows, vectors (a panel's at most), depth
     ahead: Region,  # to prefetch, a little in each tile
@@ -44,7 +44,7 @@ def multiply_block(
                 load(job.routines.tiles + 8 * ((count - 1) * PANEL_VECTORS + width - 1)),
                 (out[0] + r * out[1] + column, out[1]),
                 (addend[0] + r * addend[1] + column, addend[1]),
-                (left[0] + r * left[1], left[1], left[2]),
+                (left[0] + r * left[1], left[1]),
                 (right[0] + column, right[1], depth),
                 (prefetch, prefetch_step),
             )
@@ -55,22 +55,18 @@ def multiply_block(
 
 @helper
 def multiply(
-    job: Job, out: Rows, addend: Rows, left: Rows, panel: int, shape: Shape, ahead: Region
+    job: Job, out: Rows, addend: Rows, left: Rows, right: Rows, shape: Shape, ahead: Region
 ) -> None:
-    """out = addend + left @ panel, for a panel of packed weights. `ahead` is needed next."""
+    """`_multiply_block`, on as much of `right` at a time as stays in the first-level cache."""
     rows, vectors, depth = shape
-    panel_row = vectors * job.vector_bytes
-    blocks = (depth + DEPTH_BLOCK // 2) // DEPTH_BLOCK if rows > TILE_ROWS else 1
+    blocks = max((depth + DEPTH_BLOCK // 2) // DEPTH_BLOCK, 1) if rows > TILE_ROWS else 1
     block = (depth + blocks - 1) // blocks if blocks > 1 else depth
-    k = 0
-    while k < depth:
-        count = min(block, depth - k)
-        part = (left[0] + k * job.itemsize, left[1], job.itemsize)
-        right = (panel + k * panel_row, panel_row)
-        k += count
-        coming = (panel + k * panel_row, job.streaming * block * panel_row) if k < depth else ahead
-        multiply_block(job, out, addend, part, right, (rows, vectors, count), coming)
-        addend = out
+    for _ in range(blocks):
+        count, after = min(block, depth), right[0] + block * right[1]
+        depth -= count
+        coming = (after, job.streaming * block * right[1]) if depth else ahead
+        _multiply_block(job, out, addend, left, right, (rows, vectors, count), coming)
+        addend, left, right = out, (left[0] + block * job.itemsize, left[1]), (after, right[1])
 
 
 @dataclass

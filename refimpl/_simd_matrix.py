@@ -21,7 +21,6 @@ def tile(
     addend_row: Int,
     left: Int,  # (rows, depth)
     left_row: Int,
-    left_step: Int,
     right: Int,  # (depth, vectors)
     right_row: Int,
     depth: Int,
@@ -37,7 +36,7 @@ def tile(
             code.prefetch(ahead + k * ahead_step)
         weights = [code.load(right + k * right_row + v * size) for v in range(vectors)]
         for start, row in zip(starts, sums, strict=True):
-            element = code.broadcast(start + k * left_step)
+            element = code.broadcast(start + k * code.itemsize)
             for weight, total in zip(weights, row, strict=True):
                 total.add(element * weight)
     for r, row in enumerate(sums):
@@ -86,20 +85,21 @@ def _lane_sums(vectors: list[Vector]) -> Vector:
 def transpose(
     code: Code, out: Int, out_row: Int, source: Int, source_row: Int, rows: Int, columns: Int
 ) -> None:
-    """out (columns, rows) = source (rows, columns).T, for at most a vector's worth of rows."""
-    lanes = code.lanes
-    starts = [source + (rows - 1).at_most(r) * source_row for r in range(lanes)]
-    with code.loop((columns + (lanes - 1)) // lanes) as block:
-        first = block * lanes
-        whole = rows.at_most(columns - first).compare(">=", lanes)
-        with code.builder.if_else(whole) as (inside, edge):
+    """out (columns, rows) = source (rows, columns).T. It writes a few rows of `out` at a time."""
+    lanes, size = code.lanes, code.itemsize
+    squares_across, squares_down = ((count + (lanes - 1)) // lanes for count in (columns, rows))
+    with code.loop(squares_across) as j, code.loop(squares_down) as i:
+        height, width = (rows - i * lanes).at_most(lanes), (columns - j * lanes).at_most(lanes)
+        start = source + (i * source_row + j * size) * lanes
+        into = out + (j * out_row + i * size) * lanes
+        with code.builder.if_else(height.at_most(width).compare("==", lanes)) as (inside, edge):
             with inside:
-                square = [code.load(start + first * code.itemsize) for start in starts]
+                square = [code.load(start + source_row * r) for r in range(lanes)]
                 for c, column in enumerate(_transposed(square)):
-                    code.store(out + (first + c) * out_row, column)
-            with edge, code.loop((columns - first).at_most(lanes)) as j, code.loop(rows) as r:
-                element = source + r * source_row + (first + j) * code.itemsize
-                code.copy_element(out + (first + j) * out_row + r * code.itemsize, element)
+                    code.store(into + out_row * c, column)
+            with edge, code.loop(width) as across, code.loop(height) as down:
+                element = start + down * source_row + across * size
+                code.copy_element(into + across * out_row + down * size, element)
 
 
 def _transposed(square: list[Vector]) -> list[Vector]:

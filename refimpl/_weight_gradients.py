@@ -10,7 +10,7 @@ from metalrnn.refimpl._job import BLAS, Job, Matrix, Worker, job_at
 from metalrnn.refimpl._lane import copy, gradient_array
 from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._pack import vectors_in
-from metalrnn.refimpl._product import DEPTH_BLOCK, multiply_block, multiply_by_blas
+from metalrnn.refimpl._product import multiply, multiply_by_blas
 from metalrnn.refimpl._schedule import next_number, next_task, share
 from metalrnn.refimpl._simd_matrix import PANEL_VECTORS, TILE_ROWS
 
@@ -34,11 +34,19 @@ def _panels(job: Job, matrix: Matrix) -> int:
 def add_chunk(job: Job, me: Worker, rows: int, chunk: int, last: bool) -> None:
     """The phases that add a chunk's rows to the lane's sums."""
     period = job.fold_chunks or job.T
+    started = chunk % period != 0
     for matrix in (job.ih, job.hh, job.hr):
         low, high = _wanted_rows(job, matrix, me.direction)
-        tasks = 1 if job.method == BLAS else _panels(job, matrix)
-        while next_task(job, me, tasks if low < high else 0, chunk & 1):
-            _add_panel(job, me, matrix, me.task, rows, chunk % period != 0)
+        if low < high and job.method == BLAS:
+            while next_task(job, me, 1, 0):
+                _add_by_blas(job, me, matrix, rows, started)
+        elif low < high:
+            while next_task(job, me, job.slots, 0):
+                _transpose_inputs(job, me, matrix, rows)
+            while next_task(job, me, _panels(job, matrix), chunk & 1):
+                _add_panel(job, me, matrix, rows, started)
+                if last and job.finishes_sums:  # while the panel is in the cache
+                    _finish_panel(job, matrix, me.direction, me.task)
 
     due = job.fold_chunks != 0 and (last or (chunk + 1) % period == 0)
     while next_task(job, me, job.slots if due else 0, 0):
@@ -51,31 +59,40 @@ def add_chunk(job: Job, me: Worker, rows: int, chunk: int, last: bool) -> None:
 
 
 @helper
-def _add_panel(job: Job, me: Worker, matrix: Matrix, panel: int, rows: int, started: bool) -> None:
+def _add_by_blas(job: Job, me: Worker, matrix: Matrix, rows: int, started: bool) -> None:
     low, high = _wanted_rows(job, matrix, me.direction)
-    columns = matrix.gates * matrix.units
-    out = (
-        me.lane + matrix.sums + panel * matrix.sums_panel + low * matrix.sums_row,
-        matrix.sums_row,
-    )
-    inputs = me.lane + matrix.inputs + low * job.itemsize
-    grads = me.lane + matrix.grads + panel * PANEL_VECTORS * job.vector_bytes
-    if job.method == BLAS:
-        left, right = (inputs, matrix.inputs_row), (grads, matrix.grads_row)
-        shape = (high - low, columns, rows)
-        multiply_by_blas(job, me, out, left, right, shape, (True, False), started)
-        return
-    vectors = min(PANEL_VECTORS, vectors_in(job, columns) - panel * PANEL_VECTORS)
+    out = (me.lane + matrix.sums + low * matrix.sums_row, matrix.sums_row)
+    inputs = (me.lane + matrix.inputs + low * job.itemsize, matrix.inputs_row)
+    grads = (me.lane + matrix.grads, matrix.grads_row)
+    shape = (high - low, matrix.gates * matrix.units, rows)
+    multiply_by_blas(job, me, out, inputs, grads, shape, (True, False), started)
+
+
+@helper
+def _transpose_inputs(job: Job, me: Worker, matrix: Matrix, rows: int) -> None:
+    """Tiles reach their full speed only on operands that they can read in order."""
+    low, high = share(vectors_in(job, matrix.depth + 1), job.slots, me.task)
+    first, end = low * job.vector_size, min(high * job.vector_size, matrix.depth + 1)
+    out = (me.lane + job.transposed + first * job.transposed_row, job.transposed_row)
+    inputs = (me.lane + matrix.inputs + first * job.itemsize, matrix.inputs_row)
+    call(job.routines.transpose, out, inputs, rows, max(end - first, 0))
+
+
+@helper
+def _add_panel(job: Job, me: Worker, matrix: Matrix, rows: int, started: bool) -> None:
+    low, high = _wanted_rows(job, matrix, me.direction)
+    first = me.task * PANEL_VECTORS
+    vectors = min(PANEL_VECTORS, vectors_in(job, matrix.gates * matrix.units) - first)
+    grads = (me.lane + matrix.grads + first * job.vector_bytes, matrix.grads_row)
+    panel = (me.tile, vectors * job.vector_bytes)
+    copy(job, panel, grads, rows, vectors * job.vector_size)
+
+    row = matrix.sums_row
+    out = (me.lane + matrix.sums + me.task * matrix.sums_panel + low * row, row)
+    inputs = (me.lane + job.transposed + low * job.transposed_row, job.transposed_row)
+    ahead = (out[0] + TILE_ROWS * row, (high - low) * row)  # the sums of the next tile
     addend = out if started else (job.zeros, 0)
-    ahead = (out[0] + TILE_ROWS * out[1], (high - low) * out[1])  # the sums of the next tile
-    blocks = max((rows + DEPTH_BLOCK // 2) // DEPTH_BLOCK, 1)
-    for block in range(blocks):
-        first, end = share(rows, blocks, block)
-        transposed = (inputs + first * matrix.inputs_row, job.itemsize, matrix.inputs_row)
-        right = (grads + first * matrix.grads_row, matrix.grads_row)
-        shape = (high - low, vectors, end - first)
-        multiply_block(job, out, addend, transposed, right, shape, ahead)
-        addend, ahead = out, (0, 0)
+    multiply(job, out, addend, inputs, panel, (high - low, vectors, rows), ahead)
 
 
 def finish_gradients(address: int) -> None:
@@ -84,7 +101,7 @@ def finish_gradients(address: int) -> None:
     task, earlier = next_number(job), 0
     for direction in range(job.directions):
         for matrix in (job.ih, job.hh, job.hr):
-            panels = _panels(job, matrix)
+            panels = 0 if job.finishes_sums else _panels(job, matrix)
             while task < earlier + panels:
                 _finish_panel(job, matrix, direction, task - earlier)
                 task = next_number(job)
@@ -111,11 +128,9 @@ def _finish_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> None:
         wanted = sums + low * row
         addend = (wanted + other * job.lane_bytes, row)
         call(job.routines.add, wanted, row, addend, high - low, columns)
-    for vector in range(vectors_in(job, depth - low)):
-        k = vector * job.vector_size
-        out = data(gradient_array(job, direction, matrix.weight)) + (first * depth + k) * size
-        count = min(job.vector_size, depth - k)
-        call(job.routines.transpose, out, depth * size, sums + k * row, row, count, columns)
+    if low < depth:
+        weight = data(gradient_array(job, direction, matrix.weight)) + first * depth * size
+        call(job.routines.transpose, weight, depth * size, sums, row, depth, columns)
     if high > depth:
         out = data(gradient_array(job, direction, matrix.bias)) + first * size
         copy(job, (out, 0), (sums + depth * row, 0), 1, columns)

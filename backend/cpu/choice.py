@@ -48,8 +48,8 @@ def kernel_name(cell: Cell, backward: bool, method: Method, split: Split) -> str
     return f"{cell}_{'backward' if backward else 'forward'}_{method}_{split}"
 
 
-def ways(backward: bool) -> list[tuple[Method, Split]]:
-    methods: list[Method] = ["packed"] if backward else ["packed", "in_place"]
+def ways() -> list[tuple[Method, Split]]:
+    methods: list[Method] = ["packed", "in_place"]
     if machine.gemm(4) and machine.gemm(8):
         methods.append("blas")
     return [(method, split) for method in methods for split in get_args(Split)]
@@ -82,7 +82,7 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
     workers = min(threads, cores)  # more could only take turns; the shares, and so the bits, stay
     chunk_steps = _chunk_steps(call, method, -(-B // shares))
 
-    for way in ways(call.backward):
+    for way in ways():
         if kernel_name(spec.cell, call.backward, *way) in preferred:
             method, wanted = way
             if wanted != split:
@@ -97,7 +97,7 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
 
 def _method(call: Call) -> Method:
     spec, tokens = call.spec, call.T * call.B
-    if tokens <= _IN_PLACE_TOKENS and not (call.frozen or call.backward):
+    if tokens <= _IN_PLACE_TOKENS and not call.frozen:
         return "in_place"
     large = spec.gates * spec.hidden_size * spec.input_size >= _BLAS_WEIGHTS
     if large and tokens >= _BLAS_TOKENS and machine.gemm(spec.dtype.itemsize):
@@ -117,7 +117,7 @@ def _shares(call: Call, threads: int) -> int:
 def _chunk_steps(call: Call, method: Method, rows: int) -> int:
     """Long enough to pay for a pass over the input weights, and short enough to stay in cache."""
     small = weight_count(call.spec) * call.spec.dtype.itemsize <= CACHE_BYTES // 2
-    tokens = 1024 if method == "blas" else 128 if call.backward else 24 if small else 192
+    tokens = 1024 if method == "blas" else 32 if small and not call.backward else 128
     return max(1, min(call.T, tokens // rows))
 
 

@@ -29,7 +29,6 @@ def _offset(field: str) -> int:
 CALL_FIELDS = _offset("T")
 _GRADIENT_FIELDS = _offset("grad_x")
 
-_FORWARD, _BACKWARD = (pack_forward, forward), (pack_backward, backward, finish_gradients)
 _METHODS = {"packed": _job.PACKED, "in_place": _job.IN_PLACE, "blas": _job.BLAS}
 _CACHE_LINE = 64
 _TASK_ROWS = 48  # rows times blocks of units
@@ -87,10 +86,11 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     job.worker_records = space.take(job.workers * job.worker_bytes)
     job.lanes = space.take(lanes * job.lane_bytes)
 
-    stages = _BACKWARD if call.backward else _FORWARD[job.method == _job.IN_PLACE :]
-    keeps_packed = call.frozen and pack_forward in stages
+    stages = _stages(job, call)
+    packs = stages[0] in (pack_forward, pack_backward)
+    keeps_packed = packs and call.frozen
     packed_bytes = job.directions * job.packed_bytes
-    packed_start = space.take(0 if keeps_packed or job.method == _job.IN_PLACE else packed_bytes)
+    packed_start = space.take(packed_bytes if packs and not keeps_packed else 0)
     return Plan(
         kernel=choice.kernel,
         image=array("q", _words(job)).tobytes().ljust(counters.stop, b"\0"),
@@ -105,6 +105,15 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
         workers=job.workers,
         seconds=call.seconds,
     )
+
+
+def _stages(job: Job, call: Call) -> list[Callable[[int], None]]:
+    packs = job.method != _job.IN_PLACE
+    if not call.backward:
+        return [pack_forward] * packs + [forward]
+    packs |= any(matrix.depth % job.vector_size for matrix in (job.ih, job.hh, job.hr))
+    finishes = not job.finishes_sums or (call.grad_x and job.directions == 2)
+    return [pack_backward] * packs + [backward] + [finish_gradients] * finishes
 
 
 def _call_fields(call: Call) -> struct.Struct:
@@ -198,7 +207,8 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Sp
     tokens, matrices = rows * job.chunk_steps, (job.ih, job.hh, job.hr)
     job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
     job.h, job.memory = lane.take(rows * job.h_row), lane.take(rows * job.memory_row)
-    job.targets = lane.take(8 * tokens)
+    job.transposed_row = _row(job, tokens)
+    job.transposed = lane.take((max(job.ih.depth, job.H) + 1) * job.transposed_row)
     if job.method == _job.BLAS:
         job.from_x_row = _row(job, job.ih.depth)
         job.from_x = lane.take(tokens * job.from_x_row)
@@ -217,13 +227,16 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Sp
 
 
 def _lay_out_sums(job: Job, chunks: int, lane: _Space) -> None:
-    panel_row = PANEL_VECTORS * job.vector_bytes
+    job.finishes_sums = job.shares == 1 and chunks <= _PLAIN_CHUNKS and job.method != _job.BLAS
+    row = PANEL_VECTORS * job.vector_bytes
     for matrix in job.ih, job.hh, job.hr:
-        panels = _up(matrix.gates * matrix.units * job.itemsize, panel_row)
-        matrix.sums_row, matrix.sums_panel = panel_row, (matrix.depth + 1) * panel_row
+        panels = _up(matrix.gates * matrix.units * job.itemsize, row)
+        matrix.sums_row, matrix.sums_panel = row, (matrix.depth + 1) * row
         if job.method == _job.BLAS:
-            matrix.sums_row, matrix.sums_panel = panels * panel_row, panel_row
-        matrix.sums = lane.take(panels * (matrix.depth + 1) * panel_row)
+            matrix.sums_row, matrix.sums_panel = panels * row, row
+        elif job.finishes_sums and chunks == job.seats == 1:
+            panels, matrix.sums_panel = 1, 0  # each is written out before the next is begun
+        matrix.sums = lane.take(panels * (matrix.depth + 1) * row)
     job.sums_bytes = lane.size - job.ih.sums
     if chunks > _PLAIN_CHUNKS:
         job.fold_chunks = max(_PLAIN_CHUNKS // 2, math.isqrt(chunks))

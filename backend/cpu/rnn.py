@@ -28,7 +28,7 @@ def kernels() -> list[str]:
         choice.kernel_name(cell, backward, *way)
         for cell in get_args(Cell)
         for backward in (False, True)
-        for way in choice.ways(backward)
+        for way in choice.ways()
     ]
 
 
@@ -129,7 +129,7 @@ def _ids(arrays: Sequence[Array | None]) -> bytes:
 def _ranks(lengths: Array | None, T: int, B: int) -> tuple[Array, Array | None]:
     """The rows from longest to shortest, and their lengths in that order."""
     if lengths is None:
-        return _IN_ORDER if B <= _IN_ORDER.size else np.arange(B), None
+        return _IN_ORDER if _IN_ORDER.size >= B else np.arange(B), None
     clamped = np.minimum(np.maximum(lengths, 0, dtype=np.int64), T)
     order = np.argsort(-clamped, kind="stable")
     return order, clamped[order]
