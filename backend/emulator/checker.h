@@ -73,7 +73,8 @@ __attribute__((noreturn, cold)) void fail_race(const Region& region, size_t offs
     } else if (stamp & (SEVERAL_LANES | SEVERAL_SIMD_GROUPS)) {
         snprintf(who, sizeof who, "several threads, with no barrier on that memory between");
     } else {
-        snprintf(who, sizeof who, "thread %lu, with no barrier on that memory between", stamp & THREAD);
+        snprintf(who, sizeof who, "thread %lu, with no barrier on that memory between",
+                 stamp & THREAD);
     }
     fail("race: a %s of byte %zu of %s '%s' follows a %s by %s", write ? "write" : "read", offset,
          noun(region), region.name, earlier, who);
@@ -85,7 +86,9 @@ __attribute__((noreturn, cold)) void fail_uninitialised(const Region& region, si
 
 template <Space SPACE, bool WRITE>
 ALWAYS_INLINE void check_cell(Cell& cell, const Region& region, size_t offset) {
-    if (!WRITE && SPACE == THREADGROUP && cell.write < group_began) fail_uninitialised(region, offset);
+    if (!WRITE && SPACE == THREADGROUP && cell.write < group_began) {
+        fail_uninitialised(region, offset);
+    }
     if (!happened_before<SPACE>(cell.write)) fail_race(region, offset, WRITE, "write", cell.write);
     if (!WRITE) return note_read<SPACE>(cell);
     if (!happened_before<SPACE>(cell.read)) fail_race(region, offset, WRITE, "read", cell.read);
@@ -120,7 +123,8 @@ ALWAYS_INLINE void check_words(uint index, size_t offset, size_t words) {
     }
 }
 
-template <Space SPACE, bool WRITE, size_t N> ALWAYS_INLINE void check_races(uint index, size_t offset) {
+template <Space SPACE, bool WRITE, size_t N>
+ALWAYS_INLINE void check_races(uint index, size_t offset) {
     if (N < 4) check_bytes<SPACE, WRITE>(index, offset, N);
     else check_words<SPACE, WRITE>(index, offset, N / 4);
 }
@@ -132,7 +136,8 @@ template <size_t N> ALWAYS_INLINE bool is_written(const Memory& memory, size_t o
     return (flags[0] & flags[1]) == ALL_WRITTEN;
 }
 
-template <bool WRITE, size_t N> ALWAYS_INLINE void check_written(const Region& region, size_t offset) {
+template <bool WRITE, size_t N>
+ALWAYS_INLINE void check_written(const Region& region, size_t offset) {
     Memory& memory = *region.memory;
     if (is_written<N>(memory, offset)) return;
     bool* written = memory.written + offset;
@@ -161,9 +166,12 @@ __attribute__((noinline)) void check_in_full(const char* address, unsigned char&
         return check_races<THREADGROUP, WRITE, N>(index, offset);
     }
     if (WRITE && region.other_name) {
-        fail("write to a buffer that is bound twice, as '%s' and '%s'", region.name, region.other_name);
+        fail("write to a buffer that is bound twice, as '%s' and '%s'", region.name,
+             region.other_name);
     }
-    if (WRITE && region.kind == Region::READ_ONLY) fail("write to read-only buffer '%s'", region.name);
+    if (WRITE && region.kind == Region::READ_ONLY) {
+        fail("write to read-only buffer '%s'", region.name);
+    }
     if (region.kind == Region::BUFFER) check_races<DEVICE, WRITE, N>(index, offset);
     check_written<WRITE, N>(region, offset);
 }
@@ -226,7 +234,9 @@ void* __tsan_memmove(void* to, const void* from, size_t size) {
     check_range<true>(to, size, (char*)CALLER + 1);
     return __builtin_memmove(to, from, size);
 }
-void* __tsan_memcpy(void* to, const void* from, size_t size) { return __tsan_memmove(to, from, size); }
+void* __tsan_memcpy(void* to, const void* from, size_t size) {
+    return __tsan_memmove(to, from, size);
+}
 
 void __tsan_init() {}
 void __tsan_func_entry(void*) {}

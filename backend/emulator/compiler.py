@@ -77,7 +77,9 @@ def zig_compiler() -> Compiler | None:
     if package is None or package.origin is None:
         return None
     zig = str(Path(package.origin).with_name("zig"))
-    link = (zig, "cc", *_LINK_FLAGS) if sys.platform == "darwin" else (zig, "ld.lld")
+    # Its Mach-O linker is only to be had through `zig cc`, which must not add its own sanitizer.
+    on_a_mac = (zig, "cc", "-fno-sanitize=undefined", *_LINK_FLAGS)
+    link = on_a_mac if sys.platform == "darwin" else (zig, "ld.lld")
     return Compiler("ziglang", (zig, "clang"), link)
 
 

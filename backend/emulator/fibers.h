@@ -107,7 +107,8 @@ __attribute__((noreturn, cold, format(printf, 1, 2))) void fail(const char* form
     __builtin_va_start(arguments, format);
     vsnprintf(what, sizeof what, format, arguments);
     __builtin_va_end(arguments);
-    snprintf(report, sizeof report, "%s (threadgroup %u, thread %u)", what, group_index, thread_index);
+    snprintf(report, sizeof report, "%s (threadgroup %u, thread %u)", what, group_index,
+             thread_index);
     return_to_python(FAULT);
     __builtin_unreachable();
 }

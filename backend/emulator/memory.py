@@ -1,7 +1,9 @@
 """The emulator's device buffers."""
 
+import contextlib
 import ctypes
 import mmap
+import sys
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,10 @@ class Buffer(np.ndarray[Any, np.dtype[np.uint8]]):
 
     def __new__(cls, nbytes: int) -> "Buffer":
         pages = mmap.mmap(-1, nbytes + 2 * _MARGIN, flags=mmap.MAP_PRIVATE)
+        # Linux may back neighbouring buffers with one huge page, margins and all.
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
         self = super().__new__(cls, nbytes, np.uint8, pages, _MARGIN)
         self._memory = _Memory(base=self.ctypes.data, size=nbytes)
         self.handle = ctypes.addressof(self._memory)

@@ -25,7 +25,7 @@ struct Stop {
 
 Stop simd_stop, group_stop;  // where the first thread of the SIMD group, and of the group, waits
 
-// What the lanes offer in a SIMD function. Early lanes fill one half while late ones read the other.
+// The lanes' values in a SIMD function. Early lanes fill one half while late ones read the other.
 Floats offers[2][32];
 uint offer_half;
 
@@ -45,9 +45,8 @@ __attribute__((noreturn, cold)) void fail_divergent(Stop mine, Stop theirs, uint
 }
 
 inline void require_same_stop(const Stop& mine, const Stop& theirs, uint them) {
-    if (mine.wait != theirs.wait || mine.site.line != theirs.site.line || mine.flags != theirs.flags) {
-        fail_divergent(mine, theirs, them);
-    }
+    const bool same_place = mine.wait == theirs.wait && mine.site.line == theirs.site.line;
+    if (!same_place || mine.flags != theirs.flags) fail_divergent(mine, theirs, them);
 }
 
 // The thread to run when the last lane of a SIMD group has stopped.
@@ -172,7 +171,8 @@ void* emu_threadgroup(uint index, unsigned long size, const char* name) {
     if (!region.base) {
         threadgroup_bytes += (size + 15) / 16 * 16;
         if (threadgroup_bytes > MAX_THREADGROUP_BYTES) {
-            fail("more than 32 KB of threadgroup memory: %zu bytes with '%s'", threadgroup_bytes, name);
+            fail("more than 32 KB of threadgroup memory: %zu bytes with '%s'", threadgroup_bytes,
+                 name);
         }
         char* base = threadgroup_memory[index] + MAX_THREADGROUP_BYTES;
         region = {base, size, Region::THREADGROUP_ARRAY, nullptr, name, nullptr};
@@ -198,7 +198,8 @@ void emu_require_same(unsigned long a, unsigned long b, Site site) {
     typedef u64 Pair __attribute__((vector_size(16)));
     const Pair first = (Pair)exchange((Floats)Pair{a, b}, site)[0];
     if (first[0] != a || first[1] != b) {
-        fail("divergent SIMD group: its lanes name different matrices at %s:%d", site.file, site.line);
+        fail("divergent SIMD group: its lanes name different matrices at %s:%d", site.file,
+             site.line);
     }
 }
 
@@ -220,7 +221,9 @@ unsigned short emu_to_half(float value) {
     if (magnitude > 0x7f800000) return sign | 0x7e00;
     if (magnitude >= to_bits(65520.0f)) return sign | 0x7c00;
     // Adding 0.5 leaves a float with the spacing of subnormal halves, 2^-24.
-    if (magnitude < 113u << 23) return sign | (to_bits(from_bits(magnitude) + 0.5f) - to_bits(0.5f));
+    const uint subnormal = to_bits(from_bits(magnitude) + 0.5f) - to_bits(0.5f);
+    if (magnitude < 113u << 23) return sign | subnormal;
+    // The exponents' biases differ by 112, and a half has 13 bits less.
     return sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
 }
 

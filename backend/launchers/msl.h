@@ -72,7 +72,8 @@ template <class T, int N> struct vec : components<T, N, N * sizeof(T)> {
 };
 
 // Aligned as one element. Naming `Vector` as an argument brings its operators into reach.
-template <class T, int N, class Vector = vec<T, N>> struct packed_vec : components<T, N, sizeof(T)> {
+template <class T, int N, class Vector = vec<T, N>>
+struct packed_vec : components<T, N, sizeof(T)> {
     using components<T, N, sizeof(T)>::components;
     packed_vec() = default;
     MSL_INLINE packed_vec(Vector other) { MSL_COPY_BYTES(this, &other, sizeof other); }
