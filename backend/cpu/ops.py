@@ -99,10 +99,12 @@ def _accumulate(
     totals = np.zeros(destination.shape, np.float64 if in_floats else np.int64)
     shape = views[0].shape
     strides = totals.strides + (0,) * (len(shape) - totals.ndim)
-    # The last input leads, so that the runs go along its memory.
-    *inputs, into = merged([*views[::-1], Layout(shape, strides, in_bytes(totals).offset)])
-    codes = type_codes(array.dtype for array in (totals, *arrays[::-1]))
-    if into.size:
-        table = walk(elements.with_long_runs([into, *inputs]), codes)
+    views = [Layout(shape, strides, elements.address(totals)), *views]
+    # The runs go along the axis on which all the views together move least.
+    moves = np.abs([view.strides for view in views]).sum(axis=0)
+    _, *views = merged([Layout(shape, tuple(moves.tolist()), 0), *views])
+    if 0 not in shape:
+        codes = type_codes(array.dtype for array in (totals, *arrays))
+        table = walk(elements.with_long_runs(views), codes)
         elements.run(operation, table, accumulates=True)
     copy(destination, totals)

@@ -1,6 +1,6 @@
 """New tensors, and host data as tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def asarray(
     """
     wanted = None if dtype is None else arguments.dtype(dtype)
     if isinstance(array, Dim):
-        array, copy = array._size, copy is not False
+        array = array._size.copy()
     if isinstance(array, Tensor) and device in ("auto", array.device):
         wanted = array.dtype if wanted is None else wanted
         if copy is not False or wanted == array.dtype:
@@ -36,6 +36,9 @@ def asarray(
         raise ValueError("copy=False needs a tensor of that device and type; from_dlpack shares")
     target = registry.get(device) if wanted is None else _placement.home(device, wanted)
     return from_host(target, array, wanted)
+
+
+asarray.__module__ = "metalrnn"  # pickles of tensors name it
 
 
 def astype(x: Tensor, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
@@ -108,6 +111,15 @@ def on(device: Device, value: Any, dtype: DType | None = None) -> Tensor:
         return from_host(device, value, dtype)
     _require_same(device, value._storage.device)
     return value
+
+
+def together(values: Sequence[Any], weak: tuple[type, ...] = ()) -> list[Any]:
+    """Operands as tensors of their one device, but for the `weak` kinds, which stay as they are."""
+    device = common_device(values)
+    # Beside float64, a list of Python's floats must not be rounded to float32.
+    wide = any(getattr(x, "dtype", None) is arguments.FLOAT64 for x in values)
+    given = (np.asarray(x) if wide and isinstance(x, list | tuple) else x for x in values)
+    return [x if isinstance(x, weak) else on(device, x) for x in given]
 
 
 def tensor(x: Any, name: str = "x") -> Tensor:

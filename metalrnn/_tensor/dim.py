@@ -24,10 +24,18 @@ class Dim:
 
     __module__ = "metalrnn"
 
-    def __init__(self, device: Device, bound: int, compute: Callable[[], "Tensor"]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        bound: int,
+        compute: Callable[..., "Tensor"],
+        parents: tuple["Dim", ...] = (),
+    ) -> None:
         self._device = device
         self._bound = bound
-        self._compute = compute
+        self._compute = compute  # the real size, from those of the parents
+        self._parents = parents
+        self._computed: Tensor | None = None
         self._serial = next(_serials)
         # If it was made as a product: the static factor, and the bounded ones.
         self._factors: tuple[int, tuple[Dim, ...]] | None = None
@@ -37,10 +45,17 @@ class Dim:
     def bound(self) -> int:
         return self._bound
 
-    @functools.cached_property
+    @property
     def _size(self) -> "Tensor":
         """The real size, () int64. It is computed on first use, so that views launch nothing."""
-        return self._compute()
+        pending = [self]  # a loop, since a line of parents may be longer than Python's stack
+        while self._computed is None:
+            dim = pending.pop()
+            if missing := [parent for parent in dim._parents if parent._computed is None]:
+                pending += [dim, *missing]
+            elif dim._computed is None:
+                dim._computed = dim._compute(*(parent._computed for parent in dim._parents))
+        return self._computed
 
     def __index__(self) -> int:
         return int(self._size)

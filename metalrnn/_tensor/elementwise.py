@@ -16,6 +16,7 @@ from metalrnn.backend.protocol import Device, DType
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
 _ACTIVATIONS = ("sigmoid", "tanh", "sigmoid_backward", "tanh_backward")
+_WEAK = (Dim, *creation.SCALARS)  # these wait for the type of the result
 
 Prepared = Tensor | np.generic
 
@@ -23,13 +24,13 @@ Prepared = Tensor | np.generic
 def where(condition: Any, x1: Any, x2: Any) -> Tensor:
     """x1 where the condition holds, and x2 elsewhere. What is not chosen does no harm."""
     device = creation.common_device((condition, x1, x2))
-    choices = _on(device, (x1, x2))
+    flags = creation.astype(creation.on(device, condition, BOOL), BOOL, copy=False)
+    _, *choices = creation.together((flags, x1, x2), _WEAK)
     dtype = promoted(device, choices)
     operands = [
         creation.astype(x, dtype, copy=False) if isinstance(x, Tensor) else x
         for x in _prepared(choices, dtype)
     ]
-    flags = creation.astype(creation.on(device, condition, BOOL), BOOL, copy=False)
     return computed("where", dtype, flags, *operands)
 
 
@@ -72,8 +73,7 @@ def apply(operation: Operation, *values: Any) -> Tensor:
 
 def typed(operation: Operation, values: Sequence[Any]) -> tuple[DType, list[Prepared]]:
     """The type of the result, and the operands as tensors and NumPy scalars."""
-    device = creation.common_device(values)
-    given = _on(device, values)
+    device, given = creation.common_device(values), creation.together(values, _WEAK)
     dtype = promoted(device, given)
     if operation in _COMPARISONS:  # any integers compare, also with one that their type lacks
         return BOOL, _prepared(given, dtype if dtype.kind == "f" else INT64)
@@ -96,13 +96,6 @@ def computed(operation: Operation, dtype: DType, *operands: Prepared) -> Tensor:
     arrays = [framed(x, frame)._array if isinstance(x, Tensor) else x for x in operands]
     device.ops.elementwise(operation, result._array, *arrays)
     return result
-
-
-def _on(device: Device, values: Sequence[Any]) -> list[Any]:
-    """Arrays go to the device. Scalars and `Dim`s stay as they are."""
-    return [
-        x if isinstance(x, (Dim, *creation.SCALARS)) else creation.on(device, x) for x in values
-    ]
 
 
 def promoted(device: Device, values: Sequence[Any]) -> DType:

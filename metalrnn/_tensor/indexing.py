@@ -222,9 +222,7 @@ def index_add(x: Tensor, indices: Any, values: Any, axis: int = 0) -> Tensor:
     Values for one index are added in their order. With a bad index, nothing is written.
     """
     key = along_axis(creation.tensor(x), indices, axis)
-    given = (
-        values if isinstance(values, creation.SCALARS) else creation.on(x._storage.device, values)
-    )
+    _, given = creation.together((x, values), weak=creation.SCALARS)
     writes.require_castable(np.result_type(x.dtype, getattr(given, "dtype", given)), x.dtype)
     put(x, key, given, adds=True)
     return x

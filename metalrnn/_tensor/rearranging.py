@@ -68,8 +68,7 @@ def _parts(arrays: Any) -> list[Tensor]:
         raise TypeError(f"arrays must be a list or a tuple, got {type(arrays).__name__}")
     if not arrays:
         raise ValueError("arrays must hold at least one tensor, got none")
-    device = creation.common_device(arrays)
-    return [creation.on(device, array) for array in arrays]
+    return creation.together(arrays)
 
 
 def _alike(parts: list[Tensor], axis: int) -> list[Tensor]:

@@ -36,8 +36,8 @@ def mean(x: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
 
 def matmul(x1: Any, x2: Any) -> Tensor:
     """The matrix product over the last two axes, as `x1 @ x2`. The other axes broadcast."""
-    device = creation.common_device((x1, x2))
-    first, second = creation.on(device, x1), creation.on(device, x2)
+    first, second = creation.together((x1, x2))
+    device = first._storage.device
     if not (first.ndim and second.ndim):
         raise broadcasting.mismatch("a matrix product needs axes", first.shape, second.shape)
     a = first if first.ndim > 1 else first[None]

@@ -109,6 +109,6 @@ def ends(item: slice, size: Tensor) -> tuple[Any, Any]:
 def _derive(
     recipe: tuple[Any, ...], dims: tuple[Dim, ...], limit: int, compute: Callable[..., Any]
 ) -> Dim:
-    new = Dim(dims[0]._device, limit, lambda: compute(*map(value, dims)))
+    new = Dim(dims[0]._device, limit, compute, dims)
     with _lock:
         return _derived.setdefault((*recipe, *(dim._serial for dim in dims)), new)

@@ -215,3 +215,9 @@ def test_cross_entropy_of_what_is_no_probability_is_nan(device, p):
     x = mr.asarray([0.5, p], device)
     assert np.isnan(float(mr.binary_cross_entropy(x, 1)))
     assert_equal(mr.binary_cross_entropy_backward(x, 1), np.array([-1, np.nan], np.float32))
+
+
+def test_lists_of_floats_keep_their_precision_beside_float64():
+    x = mr.ones(1, "float64", "cpu")
+    results = x * [0.1], x @ [0.1], mr.concat([x, [0.1]])[1], mr.index_add(x * 0, [0], [0.1])
+    assert [result.item() for result in results] == [0.1] * 4

@@ -256,3 +256,10 @@ def test_as_strided_cannot_show_padding(device):
     assert mr.as_strided(x, (2, 2), (4, 1), 0).tolist() == [[3, 4], [7, 8]]
     with pytest.raises(ValueError, match="padding"):
         mr.as_strided(x, (7,), (1,), 0)
+
+
+def test_a_long_line_of_derived_sizes(device):
+    x = mr.asarray(np.arange(400), device)[: new_dim(353, 400, device)]
+    for _ in range(350):
+        x = x[1:]
+    assert x.tolist() == [350, 351, 352]
