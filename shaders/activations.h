@@ -2,6 +2,8 @@
 // not overflow, tanh is NaN past 44, and isnan may fold to false. So only exp of a bounded
 // negative number is taken, and a NaN is recognised by its bits.
 
+constant float LOG2_E = 1.44269504f;
+
 inline bool is_nan(float x) { return (as_type<uint>(x) & 0x7fffffffu) > 0x7f800000u; }
 
 // min(|x|, limit), on the bits so that infinity is safe. A NaN gives `limit`.
@@ -12,13 +14,13 @@ inline float bounded_abs(float x, float limit) {
 inline bool is_negative(float x) { return (as_type<uint>(x) & 0x80000000u) != 0; }
 
 inline float safe_sigmoid(float x) {
-    const float e = fast::exp(-bounded_abs(x, 80.0f));
+    const float e = fast::exp2(-LOG2_E * bounded_abs(x, 80.0f));
     const float y = fast::divide(is_negative(x) ? e : 1.0f, 1.0f + e);
     return is_nan(x) ? x : y;
 }
 
 inline float safe_tanh(float x) {
-    const float a = bounded_abs(x, 40.0f), e = fast::exp(-2.0f * a), a2 = a * a;
+    const float a = bounded_abs(x, 40.0f), e = fast::exp2(-2.0f * LOG2_E * a), a2 = a * a;
     // 1 - e cancels near 0, where the series keeps the relative accuracy.
     const float series = a + a * a2 * (-1.0f / 3.0f + a2 * (2.0f / 15.0f));
     const float y = a < 0.1f ? series : fast::divide(1.0f - e, 1.0f + e);

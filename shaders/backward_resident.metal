@@ -14,7 +14,7 @@ inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint j, device
                           device const float* grad_y, device const uchar* resets) {
     const uint at = step_row(p.n, q, t) * p.n.H + j;
     return Inputs{((device const float4*)saved)[at], saved[p.saved.memory + at],
-                  optional(grad_y, p.grad_y, t, q.b, q.d * p.n.H + j),
+                  or_zero(grad_y, p.grad_y, t, q.b, q.d * p.n.H + j),
                   is_reset(q, p.steps, resets, t)};
 }
 
@@ -58,34 +58,45 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
     const uint c_at = p.grad_c0 + state_row(n, q) * n.H + j;
     const bool fresh = p.cut.first == 0;
     const uint onward = q.d == 0 ? -1 : 1;
-    uint t = time_undone(n, q.d, p.cut.first);
     State grad = {0.0f, 0.0f};
-    Inputs inputs = {float4(0.0f), 0.0f, 0.0f, 0};
     if (owns) {
-        grad.h = fresh ? optional(grad_h_n, p.grad_h_n, q.d, q.b, j) : grad_h0[h_at];
-        if (HAS_C) grad.c = fresh ? optional(grad_c_n, p.grad_c_n, q.d, q.b, j) : grad_c0[c_at];
-        inputs = load_inputs(p, q, t, j, saved, grad_y, resets);
+        grad.h = fresh ? or_zero(grad_h_n, p.grad_h_n, q.d, q.b, j) : grad_h0[h_at];
+        if (HAS_C) grad.c = fresh ? or_zero(grad_c_n, p.grad_c_n, q.d, q.b, j) : grad_c0[c_at];
     }
 
-    for (uint done = p.cut.first; done < p.cut.last; done++, t += onward) {
-        const Inputs now = inputs;
-        // The next step's loads start now, so that this step's arithmetic hides their latency.
-        if (owns && done + 1 < p.cut.last) {
-            inputs = load_inputs(p, q, t + onward, j, saved, grad_y, resets);
-        }
-        const bool active = owns && t < q.length;
-        float4 grad_slots = float4(0.0f);
-        if (active) {
-            grad.h += now.grad_y;
-            grad_slots = cell_backward(now.gates, now.memory, grad);
-        }
-        if (leads) vectors[done % 2][j] = grad_slots;
-        threadgroup_barrier(mem_flags::mem_threadgroup);
+    // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
+    uint t = time_undone(n, q.d, p.cut.first), left = p.cut.last - p.cut.first;
+    Inputs inputs[MR_AHEAD];
+#pragma unroll
+    for (uint i = 0; i < MR_AHEAD; i++) {
+        inputs[i] = Inputs{float4(0.0f), 0.0f, 0.0f, 0};
+        if (owns && i < left) inputs[i] = load_inputs(p, q, t + i * onward, j, saved, grad_y, resets);
+    }
 
-        if (owns) grads[step_row(n, q, t) * n.H + j] = grad_slots;
-        const float recurrent = own_sum(weights.times(vectors[done % 2], tid), j);
-        if (active) grad.h += recurrent;
-        if (now.reset) grad = State{0.0f, 0.0f};
+    for (uint side = 0; left > 0;) {
+#pragma unroll
+        for (uint i = 0; i < MR_AHEAD; i++) {
+            if (left == 0) break;
+            const bool active = owns && t < q.length, reset = inputs[i].reset != 0;
+            float4 grad_slots = float4(0.0f);
+            if (active) {
+                grad.h += inputs[i].grad_y;
+                grad_slots = cell_backward(inputs[i].gates, inputs[i].memory, grad);
+            }
+            if (leads) vectors[side][j] = grad_slots;
+            if (owns) grads[step_row(n, q, t) * n.H + j] = grad_slots;
+            if (owns && left > MR_AHEAD) {
+                inputs[i] = load_inputs(p, q, t + MR_AHEAD * onward, j, saved, grad_y, resets);
+            }
+            threadgroup_barrier(mem_flags::mem_threadgroup);
+
+            const float recurrent = own_sum(weights.times(vectors[side], tid), j);
+            if (active) grad.h += recurrent;
+            if (reset) grad = State{0.0f, 0.0f};
+            t += onward;
+            side ^= 1;
+            left--;
+        }
     }
     if (owns) {
         grad_h0[h_at] = grad.h;

@@ -27,7 +27,7 @@ inline float undo_unit(constant Params& p, Arrays a, Sequence q, uint done, uint
     const uint t = time_undone(n, q.d, done), at = step_row(n, q, t) * n.H + j;
     const uint c_at = p.grad_c0 + state_row(n, q) * n.H + j;
     State grad = {dh, 0.0f};
-    if (HAS_C) grad.c = done == 0 ? optional(a.grad_c_n, p.grad_c_n, q.d, q.b, j) : a.grad_c0[c_at];
+    if (HAS_C) grad.c = done == 0 ? or_zero(a.grad_c_n, p.grad_c_n, q.d, q.b, j) : a.grad_c0[c_at];
     float4 grad_slots = float4(0.0f);
     if (t < q.length) {
         const float4 gates = ((device const float4*)a.saved)[at];
@@ -43,7 +43,7 @@ inline float undo_unit(constant Params& p, Arrays a, Sequence q, uint done, uint
 inline void undo_h(constant Params& p, Arrays a, Sequence q, uint done, uint k, float recurrent) {
     const Sizes n = p.n;
     const uint h_at = p.grad_h0 + state_row(n, q) * n.P + k;
-    float dh = done == 0 ? optional(a.grad_h_n, p.grad_h_n, q.d, q.b, k) : a.grad_h0[h_at];
+    float dh = done == 0 ? or_zero(a.grad_h_n, p.grad_h_n, q.d, q.b, k) : a.grad_h0[h_at];
     if (done > 0) {
         const uint later = time_undone(n, q.d, done - 1);
         if (later < q.length && !is_reset(q, p.steps, a.resets, later)) dh += recurrent;
@@ -51,7 +51,7 @@ inline void undo_h(constant Params& p, Arrays a, Sequence q, uint done, uint k, 
     if (done < n.T) {
         const uint t = time_undone(n, q.d, done);
         const bool active = t < q.length;
-        if (active) dh += optional(a.grad_y, p.grad_y, t, q.b, q.d * n.P + k);
+        if (active) dh += or_zero(a.grad_y, p.grad_y, t, q.b, q.d * n.P + k);
         if (n.projects) {
             device float* projected = (device float*)a.grads + projected_at(n, step_row(n, q, t));
             projected[k] = active ? dh : 0.0f;

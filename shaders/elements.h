@@ -34,7 +34,7 @@ inline ulong operand_bits(constant ShapeN& shape, constant Operand& operand,
                           device const uchar* own, device const uchar* destination, uint n) {
     if (operand.place == IN_PARAMS) return ulong(operand.high) << 32 | operand.low;
     device const uchar* data = operand.place == IN_DESTINATION ? destination : own;
-    return load_bits(data, operand.type, address(shape, operand.view, n));
+    return load_bits(data, operand.type, address_of(shape, operand.view, n));
 }
 
 inline long integer_value(ulong bits, uint type) {

@@ -26,7 +26,7 @@ kernel void elementwise(constant Params& p [[buffer(0)]],
                                     decode(operand_bits(p.shape, p.b, b, destination, n), p.b.type),
                                     decode(operand_bits(p.shape, p.c, c, destination, n), p.c.type));
         const uint type = p.destination.type;
-        store_bits(destination, type, address(p.shape, p.destination.view, n), encode(result, type));
+        store_bits(destination, type, address_of(p.shape, p.destination.view, n), encode(result, type));
     }
     finish_group(stamps, group, tid);
 }

@@ -30,45 +30,52 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
 
     const uint state_at = state_row(n, q) * n.H + j;
     const bool fresh = p.cut.first == 0;
-    uint t = time_of(n, q.d, p.cut.first);
+    State state = {0.0f, 0.0f};
+    if (owns) {
+        state.h = fresh ? or_zero(h0, p.h0, q.d, q.b, j) : h_n[p.h_n + state_at];
+        if (HAS_C) state.c = fresh ? or_zero(c0, p.c0, q.d, q.b, j) : c_n[p.c_n + state_at];
+    }
+
+    // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
+    uint t = time_of(n, q.d, p.cut.first), left = p.cut.last - p.cut.first;
     uint at = slots_at(p, q, t, j), y_at = p.y + step_row(n, q, t) * n.H + j;
     const uint onward = q.d == 0 ? 1 : -1, stride = onward * n.B * n.D * n.H;
-    State state = {0.0f, 0.0f};
-    float4 input = float4(0.0f);
-    if (owns) {
-        state.h = fresh ? optional(h0, p.h0, q.d, q.b, j) : h_n[p.h_n + state_at];
-        if (HAS_C) state.c = fresh ? optional(c0, p.c0, q.d, q.b, j) : c_n[p.c_n + state_at];
-        input = slots[at];
+    float4 inputs[MR_AHEAD];
+    uint reset[MR_AHEAD];
+#pragma unroll
+    for (uint i = 0; i < MR_AHEAD; i++) {
+        inputs[i] = owns && i < left ? slots[at + i * stride] : float4(0.0f);
+        reset[i] = is_reset(q, p.steps, resets, t + i * onward);
     }
-    uint reset = is_reset(q, p.steps, resets, t);
 
-    for (uint step = p.cut.first; step < p.cut.last; step++) {
-        if (reset) state = State{0.0f, 0.0f};
-        if (leads) ((threadgroup float*)vectors[step % 2])[j] = state.h;
-        threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint side = 0; left > 0;) {
+#pragma unroll
+        for (uint i = 0; i < MR_AHEAD; i++) {
+            if (left == 0) break;
+            if (reset[i]) state = State{0.0f, 0.0f};
+            if (leads) ((threadgroup float*)vectors[side])[j] = state.h;
+            threadgroup_barrier(mem_flags::mem_threadgroup);
 
-        // The next step's loads start now, so that this step's arithmetic hides their latency.
-        const float4 next_input = owns && step + 1 < p.cut.last ? slots[at + stride] : float4(0.0f);
-        if (step + 1 < p.cut.last) reset = is_reset(q, p.steps, resets, t + onward);
+            const float4 part = weights.times(vectors[side], tid);
+            const float4 recurrent =
+                float4(unit_sum(part.x), unit_sum(part.y), unit_sum(part.z), unit_sum(part.w));
+            const State old = state;
+            const float4 gates = cell_forward(inputs[i], recurrent, state);
+            const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
+            if (owns && left > MR_AHEAD) inputs[i] = slots[at + MR_AHEAD * stride];
+            reset[i] = is_reset(q, p.steps, resets, t + MR_AHEAD * onward);
 
-        const float4 part = weights.times(vectors[step % 2], tid);
-        const float4 recurrent =
-            float4(unit_sum(part.x), unit_sum(part.y), unit_sum(part.z), unit_sum(part.w));
-        State next = state;
-        const float4 gates = cell_forward(input, recurrent, next);
-        if (owns) {
-            y[y_at] = t < q.length ? next.h : 0.0f;
-            if (p.saved.h >= 0) {
-                slots[at] = gates;
-                ((device float*)slots)[p.saved.h + at] = state.h;
-                if (HAS_C) ((device float*)slots)[p.saved.memory + at] = state.c;
-            }
-            if (t < q.length) state = next;
+            if (owns) y[y_at] = active ? state.h : 0.0f;
+            if (saves) slots[at] = gates;
+            if (saves) ((device float*)slots)[p.saved.h + at] = old.h;
+            if (saves && HAS_C) ((device float*)slots)[p.saved.memory + at] = old.c;
+            if (!active) state = old;
+            t += onward;
+            at += stride;
+            y_at += stride;
+            side ^= 1;
+            left--;
         }
-        input = next_input;
-        t += onward;
-        at += stride;
-        y_at += stride;
     }
     if (owns) {
         h_n[p.h_n + state_at] = state.h;

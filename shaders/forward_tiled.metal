@@ -28,10 +28,10 @@ inline void take_initial_state(constant Params& p, Arrays a, Tile tile, device c
     for (uint b = tile.first_row; b < tile.first_row + tile.rows; b++) {
         const uint row = tile.d * n.B + b;
         for (uint j = tile.slice * MR_THREADS + tid; j < n.H + 3; j += tile.slices * MR_THREADS) {
-            if (HAS_C && j < n.H) a.c_n[p.c_n + row * n.H + j] = optional(c0, p.c0, tile.d, b, j);
+            if (HAS_C && j < n.H) a.c_n[p.c_n + row * n.H + j] = or_zero(c0, p.c0, tile.d, b, j);
             // Vectors are read in whole quads, so zeros follow them.
             if (j < n.padded_P) {
-                a.vectors[h_at(n, row, 0) + j] = j < n.P ? optional(h0, p.h0, tile.d, b, j) : 0.0f;
+                a.vectors[h_at(n, row, 0) + j] = j < n.P ? or_zero(h0, p.h0, tile.d, b, j) : 0.0f;
                 a.vectors[h_at(n, row, 1) + j] = 0.0f;
             }
             if (n.projects && j < n.padded_H) a.vectors[unprojected_at(n, row) + j] = 0.0f;

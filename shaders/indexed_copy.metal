@@ -23,9 +23,9 @@ kernel void indexed_copy(constant Params& p [[buffer(0)]],
     device const uchar* source = p.source.place == IN_DESTINATION ? destination : other;
     const uint n = (p.first_group + group) * MR_THREADS + tid, type = p.source.type;
     if (n < p.size) {
-        const int row = int(positions[address(p.shape, p.positions.view, n)]);
-        const int to = address(p.shape, p.destination.view, n);
-        const int from = address(p.shape, p.source.view, n);
+        const int row = int(positions[address_of(p.shape, p.positions.view, n)]);
+        const int to = address_of(p.shape, p.destination.view, n);
+        const int from = address_of(p.shape, p.source.view, n);
         if (row >= 0)
             store_bits(destination, type, to + row * p.destination_step,
                        load_bits(source, type, from + row * p.source_step));

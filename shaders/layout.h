@@ -11,11 +11,11 @@ struct View3 {
     int strides[3];
 };
 
-inline int address(View2 v, uint i, uint j) {
+inline int address_of(View2 v, uint i, uint j) {
     return v.offset + int(i) * v.strides[0] + int(j) * v.strides[1];
 }
 
-inline int address(View3 v, uint i, uint j, uint k) {
+inline int address_of(View3 v, uint i, uint j, uint k) {
     return v.offset + int(i) * v.strides[0] + int(j) * v.strides[1] + int(k) * v.strides[2];
 }
 
@@ -31,7 +31,7 @@ struct ViewN {
 };
 
 // The address of element n in row-major order. With one axis this costs no division.
-inline int address(constant ShapeN& shape, constant ViewN& v, uint n) {
+inline int address_of(constant ShapeN& shape, constant ViewN& v, uint n) {
     int result = v.offset;
     uint axis = 0;
     for (; axis + 1 < shape.rank; axis++) {

@@ -22,11 +22,11 @@ kernel void lstm_gates(constant Params& p [[buffer(0)]],
     const uint unit = group * MR_THREADS + tid, n = unit / p.H, j = unit % p.H;
     if (n < p.N) {
         float4 a;
-        for (uint gate = 0; gate < 4; gate++) a[gate] = z[address(p.z, n, gate * p.H + j)];
-        State state = {0.0f, c_prev[address(p.c_prev, n, j)]};
+        for (uint gate = 0; gate < 4; gate++) a[gate] = z[address_of(p.z, n, gate * p.H + j)];
+        State state = {0.0f, c_prev[address_of(p.c_prev, n, j)]};
         cell_forward(a, float4(0.0f), state);
-        h[address(p.h, n, j)] = state.h;
-        c[address(p.c, n, j)] = state.c;
+        h[address_of(p.h, n, j)] = state.h;
+        c[address_of(p.c, n, j)] = state.c;
     }
     finish_group(stamps, group, tid);
 }

@@ -25,16 +25,16 @@ kernel void lstm_gates_backward(constant Params& p [[buffer(0)]],
     const uint unit = group * MR_THREADS + tid, n = unit / p.H, j = unit % p.H;
     if (n < p.N) {
         float4 a;
-        for (uint gate = 0; gate < 4; gate++) a[gate] = z[address(p.z, n, gate * p.H + j)];
-        const float c = c_prev[address(p.c_prev, n, j)];
+        for (uint gate = 0; gate < 4; gate++) a[gate] = z[address_of(p.z, n, gate * p.H + j)];
+        const float c = c_prev[address_of(p.c_prev, n, j)];
         State state = {0.0f, c};
         const float4 gates = cell_forward(a, float4(0.0f), state);
 
-        State grad = {p.has_grad_h ? grad_h[address(p.grad_h, n, j)] : 0.0f,
-                      p.has_grad_c ? grad_c[address(p.grad_c, n, j)] : 0.0f};
+        State grad = {p.has_grad_h ? grad_h[address_of(p.grad_h, n, j)] : 0.0f,
+                      p.has_grad_c ? grad_c[address_of(p.grad_c, n, j)] : 0.0f};
         const float4 da = cell_backward(gates, c, grad);
-        for (uint gate = 0; gate < 4; gate++) grad_z[address(p.grad_z, n, gate * p.H + j)] = da[gate];
-        grad_c_prev[address(p.grad_c_prev, n, j)] = grad.c;
+        for (uint gate = 0; gate < 4; gate++) grad_z[address_of(p.grad_z, n, gate * p.H + j)] = da[gate];
+        grad_c_prev[address_of(p.grad_c_prev, n, j)] = grad.c;
     }
     finish_group(stamps, group, tid);
 }

@@ -1,5 +1,5 @@
-// out = a b, for a batch of matrices of any strides. A long sum is taken in blocks of terms, which
-// keeps it accurate and lets the host cut it.
+// out = a b, for a batch of matrices of any strides. A long sum is taken in blocks of terms, one
+// to a launch, which keeps the sum accurate and the launches short.
 #include "launch.h"
 #include "cut.h"
 #include "gemm.h"
@@ -12,7 +12,7 @@ struct Params {
 };
 
 inline Matrix batch_item(device const float* data, View3 v, uint item, uint rows, uint columns) {
-    const View3 view = {address(v, item, 0, 0), {v.strides[1], 0, v.strides[2]}};
+    const View3 view = {address_of(v, item, 0, 0), {v.strides[1], 0, v.strides[2]}};
     return strided_matrix(data, view, rows, 1, columns);
 }
 
@@ -35,19 +35,16 @@ kernel void matmul(constant Params& p [[buffer(0)]],
     const Matrix right = batch_item(b, p.b, item, p.K, p.N);
     const Matrix so_far = dense_matrix(out, p.out + item * p.M * p.N, p.M, p.N, p.N);
 
-    for (uint block = p.cut.first; block < p.cut.last; block++) {
-        const uint first = block * p.block, last = min(first + p.block, p.K);
-        Sums sums = zero_sums();
-        multiply_tile<OVER_COLUMNS, OVER_ROWS>(sums, left, right, m0, n0, first, last, shared, tid);
+    const uint first = p.cut.first * p.block, last = min(first + p.block, p.K);
+    Sums sums = zero_sums();
+    multiply_tile<OVER_COLUMNS, OVER_ROWS>(sums, left, right, m0, n0, first, last, shared, tid);
 #pragma unroll
-        for (uint i = 0; i < SUMS; i++) {
-            const uint m = m0 + row_of_sum(i, tid), n = n0 + column_of_sum(i, tid);
-            if (block > 0) sums.quads[i] += load_quad(so_far, m, n);
-            if (m < p.M && n < p.N) {
-                store_quad(out, address(so_far.view, m, 0, n), p.N - n, sums.quads[i]);
-            }
+    for (uint i = 0; i < SUMS; i++) {
+        const uint m = m0 + row_of_sum(i, tid), n = n0 + column_of_sum(i, tid);
+        if (first > 0) sums.quads[i] += load_quad(so_far, m, n);
+        if (m < p.M && n < p.N) {
+            store_quad(out, address_of(so_far.view, m, 0, n), p.N - n, sums.quads[i]);
         }
-        threadgroup_barrier(mem_flags::mem_threadgroup);
     }
     finish_group(stamps, group, tid);
 }

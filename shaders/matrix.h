@@ -30,7 +30,7 @@ inline bool has_row(Matrix m, uint r) {
 inline float4 load_quad(Matrix m, uint r, uint column) {
     const uint columns = has_row(m, r) ? m.columns : 0;
     const uint line = r % m.inner;
-    const int at = address(m.view, r / m.inner, line > m.gap ? line - 1 : line, column);
+    const int at = address_of(m.view, r / m.inner, line > m.gap ? line - 1 : line, column);
     const int stride = m.view.strides[2];
     const int misaligned = (m.view.offset | m.view.strides[0] | m.view.strides[1]) & 3;
     if (stride == 1 && misaligned == 0 && column + 4 <= columns) {

@@ -13,7 +13,7 @@ struct Params {
 inline bool is_set(constant Params& p, device const uchar* mask, uint n) {
     const uint type = p.mask.type;
     const ulong sign = type == T_FLOAT32 ? 0x80000000u : type == T_FLOAT16 ? 0x8000u : 0u;
-    return (load_bits(mask, type, address(p.shape, p.mask.view, n)) & ~sign) != 0;
+    return (load_bits(mask, type, address_of(p.shape, p.mask.view, n)) & ~sign) != 0;
 }
 
 [[max_total_threads_per_threadgroup(MR_THREADS)]]

@@ -28,8 +28,8 @@ kernel void ordered_scatter(constant Params& p [[buffer(0)]],
     const uint n = (p.first_group + group) * MR_THREADS + tid, type = p.table.type;
     if (n < p.columns * p.parts) {
         const uint column = n % p.columns, part = n / p.columns;
-        const int to = address(p.shape, p.table.view, column);
-        const int from = address(p.shape, p.values.view, column);
+        const int to = address_of(p.shape, p.table.view, column);
+        const int from = address_of(p.shape, p.values.view, column);
         for (uint j = p.first; j < p.last; j++) {
             const int row = int(positions[p.position_offset + int(j) * p.position_step]);
             if (row < 0 || (uint(row) & (p.parts - 1)) != part) continue;

@@ -40,7 +40,7 @@ inline uint time_of(Sizes n, uint d, uint step) { return d == 0 ? step : n.T - 1
 // Not 0 if the step at time t starts from a zero state. The reverse direction comes from t + 1.
 // It is no bool, as making one would wait for the load.
 inline uint is_reset(Sequence q, Steps steps, device const uchar* resets, uint t) {
-    return t + q.d < q.resets_end ? resets[address(steps.resets, t + q.d, q.b)] : 0;
+    return t + q.d < q.resets_end ? resets[address_of(steps.resets, t + q.d, q.b)] : 0;
 }
 
 // The row of a (T, B, D, size) array, and that of a (D, B, size) state.
@@ -49,8 +49,8 @@ inline uint step_row(Sizes n, Sequence q, uint t) { return (t * n.B + q.b) * n.D
 inline uint state_row(Sizes n, Sequence q) { return q.d * n.B + q.b; }
 
 // An element of an array that counts as zero if it was not given.
-inline float optional(device const float* data, View3 view, uint i, uint j, uint k) {
-    return view.offset < 0 ? 0.0f : data[address(view, i, j, k)];
+inline float or_zero(device const float* data, View3 view, uint i, uint j, uint k) {
+    return view.offset < 0 ? 0.0f : data[address_of(view, i, j, k)];
 }
 
 // A (G*H, columns) weight as (4H, columns), by unit and slot. A GRU's leaves the slot `gap` zero.

@@ -14,6 +14,7 @@ struct Params {
     Cut cut;  // over rounds
     Sizes n;
     Planes saved;
+    uint groups;  // their numbers wrap round, so that the host can start with the longest
     uint block, splits;
     // Of one split in one direction: where each kind starts among its groups, and in its partial
     // sums, and then where they end.
@@ -50,7 +51,7 @@ inline void sum_columns(constant Params& p, Matrix m, uint split, uint column, d
         const uint first = (round * p.splits + split) * p.block, last = min(first + p.block, m.rows);
         float sum = 0.0f;
 #pragma unroll 16
-        for (uint r = first; r < last; r++) sum += m.data[address(m.view, r, 0, column)];
+        for (uint r = first; r < last; r++) sum += m.data[address_of(m.view, r, 0, column)];
         sums[column] = round == 0 ? sum : sums[column] + sum;
     }
 }
@@ -116,7 +117,7 @@ kernel void rnn_gradients(constant Params& p [[buffer(0)]],
     threadgroup float4 shared[SHARED_QUADS];
     if (!begin_group(stamps, group, tid, threads)) return;
     const Sizes n = p.n;
-    const uint index = p.cut.first_group + group, jobs = p.first_job[KINDS];
+    const uint index = (p.cut.first_group + group) % p.groups, jobs = p.first_job[KINDS];
     const Matrix inputs = without_padding(strided_matrix(x, p.x, n.T, n.B, n.I), p, lengths);
     if (index >= p.splits * n.D * jobs) {
         const uint tile = index - p.splits * n.D * jobs;

@@ -53,7 +53,7 @@ kernel void rnn_inputs(constant Params& p [[buffer(0)]],
         const uint n0 = tile % across * MR_TILE_N, d = tile / across % n.D;
         const uint m0 = tile / across / n.D * MR_TILE_M;
         View3 window = p.x;
-        window.offset = address(p.x, d == 0 ? p.first_step : n.T - p.last_step, 0, 0);
+        window.offset = address_of(p.x, d == 0 ? p.first_step : n.T - p.last_step, 0, 0);
         const Matrix inputs = strided_matrix(x, window, steps, n.B, n.I);
         const Matrix weights = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, INPUT_GAP);
         Sums sums = zero_sums();

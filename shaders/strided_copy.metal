@@ -25,12 +25,12 @@ kernel void strided_copy(constant Params& p [[buffer(0)]],
 #pragma unroll
     for (uint i = 0; i < MR_WORDS; i++) {
         const uint n = first + i * MR_THREADS;
-        words[i] = n < p.size ? source[address(p.shape, p.source, n)] : MR_WORD(0);
+        words[i] = n < p.size ? source[address_of(p.shape, p.source, n)] : MR_WORD(0);
     }
 #pragma unroll
     for (uint i = 0; i < MR_WORDS; i++) {
         const uint n = first + i * MR_THREADS;
-        if (n < p.size) destination[address(p.shape, p.destination, n)] = words[i];
+        if (n < p.size) destination[address_of(p.shape, p.destination, n)] = words[i];
     }
     finish_group(stamps, group, tid);
 }

@@ -16,7 +16,7 @@ struct Params {
 inline Number factor(constant Params& p, constant Operand& operand, constant ViewN& terms,
                      device const uchar* data, int start, uint k) {
     if (operand.place == IN_PARAMS) return decode(operand.low, operand.type);
-    return decode(load_bits(data, operand.type, start + address(p.summed, terms, k)), operand.type);
+    return decode(load_bits(data, operand.type, start + address_of(p.summed, terms, k)), operand.type);
 }
 
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
@@ -33,7 +33,7 @@ kernel void sum_products(constant Params& p [[buffer(0)]],
     if (n < p.outputs * p.parts) {
         const uint output = p.parts_are_neighbours ? n / p.parts : n % p.outputs;
         const uint part = p.parts_are_neighbours ? n % p.parts : n / p.outputs;
-        const int a0 = address(p.kept, p.a.view, output), b0 = address(p.kept, p.b.view, output);
+        const int a0 = address_of(p.kept, p.a.view, output), b0 = address_of(p.kept, p.b.view, output);
         Number total = 0;
         for (uint k = part; k < p.terms;) {
             Number block = 0;  // short sums keep the rounding error from growing with the length
@@ -41,7 +41,7 @@ kernel void sum_products(constant Params& p [[buffer(0)]],
                 block += factor(p, p.a, p.a_terms, a, a0, k) * factor(p, p.b, p.b_terms, b, b0, k);
             total += block;
         }
-        const int at = address(p.kept, p.destination.view, output) + int(part) * p.part_stride;
+        const int at = address_of(p.kept, p.destination.view, output) + int(part) * p.part_stride;
         store_bits(destination, p.destination.type, at, encode(total, p.destination.type));
     }
     finish_group(stamps, group, tid);

@@ -36,8 +36,16 @@ kernel void sum_splits(constant Params& p [[buffer(0)]],
     if (!begin_group(stamps, group, tid, threads)) return;
     device float* buffers[OUTPUTS] = {ih0, hh0, bias_ih0, bias_hh0, hr0,
                                       ih1, hh1, bias_ih1, bias_hh1, hr1};
+    device float* buffer = ih0;
     uint which = 0, first_group = 0;
-    while (group >= p.outputs[which].last_group) first_group = p.outputs[which++].last_group;
+#pragma unroll
+    for (uint i = 1; i < OUTPUTS; i++) {  // constant indices keep `buffers` out of memory
+        if (group >= p.outputs[i - 1].last_group) {
+            which = i;
+            first_group = p.outputs[i - 1].last_group;
+            buffer = buffers[i];
+        }
+    }
     const Output out = p.outputs[which];
     const uint element = (group - first_group) * MR_THREADS + tid, row = element / out.columns;
     const uint gate = row / out.units, slot = gate >= out.gap ? gate + 1 : gate;
@@ -47,7 +55,7 @@ kernel void sum_splits(constant Params& p [[buffer(0)]],
         float sum = 0.0f;
 #pragma unroll 8
         for (uint split = 0; split < p.splits; split++) sum += partial[split * p.split_size + at];
-        buffers[which][p.offsets[which] + element] = sum;
+        buffer[p.offsets[which] + element] = sum;
     }
     finish_group(stamps, group, tid);
 }

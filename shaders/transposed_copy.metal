@@ -26,21 +26,21 @@ kernel void transposed_copy(constant Params& p [[buffer(0)]],
     const uint across = (p.columns + MR_TILE - 1) / MR_TILE, down = (p.rows + MR_TILE - 1) / MR_TILE;
     const uint index = p.first_group + group, plane = index / (across * down);
     const uint top = index / across % down * MR_TILE, left = index % across * MR_TILE;
-    const View2 from = {address(p.planes, p.source, plane), {1, p.column_stride}};
-    const View2 to = {address(p.planes, p.destination, plane), {p.row_stride, 1}};
+    const View2 from = {address_of(p.planes, p.source, plane), {1, p.column_stride}};
+    const View2 to = {address_of(p.planes, p.destination, plane), {p.row_stride, 1}};
     const uint lane = tid % MR_TILE;
 #pragma unroll
     for (uint n = 0; n < MR_TILE * MR_TILE; n += MR_THREADS) {
         const uint line = (n + tid) / MR_TILE;
         if (top + lane < p.rows && left + line < p.columns)
-            tile[line * (MR_TILE + 1) + lane] = source[address(from, top + lane, left + line)];
+            tile[line * (MR_TILE + 1) + lane] = source[address_of(from, top + lane, left + line)];
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 #pragma unroll
     for (uint n = 0; n < MR_TILE * MR_TILE; n += MR_THREADS) {
         const uint line = (n + tid) / MR_TILE;
         if (top + line < p.rows && left + lane < p.columns)
-            destination[address(to, top + line, left + lane)] = tile[lane * (MR_TILE + 1) + line];
+            destination[address_of(to, top + line, left + lane)] = tile[lane * (MR_TILE + 1) + line];
     }
     finish_group(stamps, group, tid);
 }

@@ -32,8 +32,9 @@ class Tile(NamedTuple):
 
 TILES = [
     Tile(32, 32, 32, 64, 8, "scalar", 0.3),
-    Tile(64, 64, 16, 256, 16, "scalar", 0.45),
-    Tile(128, 128, 8, 256, 16, "scalar", 0.65),
+    Tile(64, 64, 16, 128, 16, "scalar", 0.55),
+    Tile(64, 128, 16, 128, 16, "scalar", 0.65),
+    Tile(128, 128, 8, 256, 16, "scalar", 0.6),
     Tile(64, 64, 16, 128, 16, "simdgroup", 0.7),
 ]
 
@@ -98,12 +99,12 @@ def matmul(runtime: Runtime, out: GpuArray, a: GpuArray, b: GpuArray) -> None:
         product.run(runtime, params, (a.buffer, b.buffer, out.buffer))
 
 
-def matmul_failure(runtime: Runtime, gemm: Gemm) -> str | None:
+def matmul_failure(runtime: Runtime, shader: Shader) -> str | None:
     """What is wrong with a variant's product of random matrices, or None."""
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((131, 44), FLOAT32), rng.standard_normal((44, 133), FLOAT32)
     out = runtime.empty((131, 133), FLOAT32)
-    with preferring(gemm.shader.name):
+    with preferring(shader.name):
         matmul(runtime, out, runtime.upload(a, FLOAT32), runtime.upload(b, FLOAT32))
     miss = accuracy.error(runtime.download(out), a.astype(np.float64) @ b)
     return None if miss <= accuracy.TOLERANCE[FLOAT32] else f"its product is off by {miss:.2g}"
@@ -117,12 +118,13 @@ def _plan(runtime: Runtime, batch: int, M: int, N: int, K: int, *_: object) -> t
         return gemm.seconds(runtime.hardware, batch * gemm.tiles(M, N), terms)
 
     def check(gemm: Gemm) -> str | None:
-        return matmul_failure(runtime.aside(), gemm)
+        return matmul_failure(runtime.aside(), gemm.shader)
 
     gemm = choose(runtime, "matmul", (batch * M, N, K), seconds, check)
     block = MAX_DEPTH if SHORT_SUMS in preferred() else _BLOCK
     groups, blocks = range(batch * gemm.tiles(M, N)), range(max(1, ceil_div(K, block)))
-    return job(gemm.shader, groups, seconds(gemm, min(K, block)), blocks), pack(M, N, K, block)
+    product = job(gemm.shader, groups, seconds(gemm, min(K, block)), blocks, one_trip_each=True)
+    return product, pack(M, N, K, block)
 
 
 def _shader(entry: str, tile: Tile) -> Shader:

@@ -21,10 +21,13 @@ class Hardware(NamedTuple):
         known = launcher.is_apple, launcher.cores, launcher.launch_seconds
         if launcher.is_apple:  # published figures for the M1, the slowest
             return Hardware(*known, 160e9, 41e9, launcher.cores * 20e9, 0, 0.6e-6, 10e9)
-        return Hardware(*known, 240e9, 120e9, launcher.cores * 42e9, 200e3, 0.4e-6, 8e9)  # an H100
+        return Hardware(*known, 240e9, 200e9, launcher.cores * 90e9, 200e3, 0.4e-6, 8e9)  # an H100
 
-    def seconds(self, groups: int, fmas: float, loaded_bytes: float) -> float:
-        """The time for `groups` groups that each do that much, leaving latency aside."""
+    def seconds(self, groups: int, fmas: float, loaded: float, repeated: bool = False) -> float:
+        """The time for groups that each multiply and load that much, leaving latency aside.
+
+        `repeated` says that the group has just loaded the same bytes.
+        """
         waves = -(-groups // self.cores)
-        on_a_core = waves * max(fmas / self.fma_rate, loaded_bytes / self.core_bandwidth)
-        return max(on_a_core, groups * loaded_bytes / self.bandwidth)
+        on_a_core = waves * max(fmas / self.fma_rate, loaded / self.core_bandwidth)
+        return max(on_a_core, groups * (loaded - repeated * self.core_cache) / self.bandwidth)

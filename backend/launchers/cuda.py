@@ -54,7 +54,7 @@ class CudaLauncher:
     """
 
     name = "cuda"
-    launch_seconds = 3e-6
+    launch_seconds = 5e-6
     is_apple = False
 
     def __init__(self, ordinal: int = 0) -> None:

@@ -36,7 +36,7 @@ class Split(NamedTuple):
 
 class GradientsPlan(NamedTuple):
     products: list[Job]
-    params: bytes  # rnn_gradients', from `block` to `first_sum`
+    params: bytes  # rnn_gradients', from `groups` to `first_sum`
     partial_size: int
     sum_groups: int  # 0 if no parameter's gradient is wanted
     sum_params: bytes  # sum_splits', but for the offsets
@@ -61,23 +61,10 @@ def plan(
     first_sum = [0, *accumulate(sizes)]
     split = _split(hardware, gemm, spec, rows)
 
-    summing = range(split.splits * spec.directions * sum(jobs))
+    summing = split.splits * spec.directions * sum(jobs)
     x_tiles = gemm.tiles(rows, spec.input_size) if wanted.x else 0
-    round_seconds = _round_seconds(hardware, gemm, spec, split)
-    x_seconds = _x_seconds(hardware, gemm, spec, rows)
-    rounds, everything = range(split.rounds), range(len(summing) + x_tiles)
-    products = []
-    if everything:
-        products = [job(gemm.shader, everything, round_seconds + x_seconds / len(rounds), rounds)]
-    if summing and x_tiles and not products[0].whole:  # grad_x takes no rounds
-        products = [
-            job(gemm.shader, summing, round_seconds, rounds),
-            job(gemm.shader, everything[len(summing) :], x_seconds),
-        ]
-    elif x_tiles and not summing:
-        products = [job(gemm.shader, everything, x_seconds)]
-
-    params = pack(split.block, split.splits, 0, *accumulate(jobs), *first_sum)
+    products = _products(hardware, gemm, spec, rows, split, summing, x_tiles)
+    params = pack(summing + x_tiles, split.block, split.splits, 0, *accumulate(jobs), *first_sum)
     split_size = spec.directions * first_sum[-1]
     groups, outputs = _outputs(spec, wanted, first_sum)
     sum_params = pack(split.splits, split_size) + outputs
@@ -87,6 +74,33 @@ def plan(
 def split_size(spec: LayerSpec) -> int:
     """The floats in one split's partial sums, at most."""
     return spec.directions * sum(_size(kind, *shape) for kind, shape in _shapes(spec).items())
+
+
+def _products(
+    hardware: Hardware,
+    gemm: Gemm,
+    spec: LayerSpec,
+    rows: int,
+    split: Split,
+    summing: int,
+    x_tiles: int,
+) -> list[Job]:
+    """One job for both kinds of group if a launch can take it. Else grad_x, of no rounds, apart."""
+    round_seconds = _round_seconds(hardware, gemm, spec, split)
+    x_seconds = _x_seconds(hardware, gemm, spec, rows)
+    rounds, jobs = range(split.rounds), []
+    if summing and x_tiles:
+        x_is_longer = spec.directions * 4 * spec.hidden_size > split.rounds * split.block
+        first = summing if x_is_longer else 0
+        groups = range(first, first + summing + x_tiles)
+        both = job(gemm.shader, groups, round_seconds + x_seconds / split.rounds, rounds)
+        if both.whole:
+            return [both]
+    if summing:
+        jobs.append(job(gemm.shader, range(summing), round_seconds, rounds))
+    if x_tiles:
+        jobs.append(job(gemm.shader, range(summing, summing + x_tiles), x_seconds))
+    return jobs
 
 
 def _kind(field: str) -> str:

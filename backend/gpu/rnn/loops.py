@@ -18,6 +18,7 @@ class Resident(NamedTuple):
     size: int  # the largest H
     lanes: int  # threads to a hidden unit
     kept: int  # quads of weights in each thread's registers
+    ahead: int = 1  # how many steps early it loads a step's inputs
 
 
 class Tiled(NamedTuple):
@@ -28,16 +29,20 @@ class Tiled(NamedTuple):
 
 
 RESIDENT = [
-    Resident(32, 2, 16),
-    Resident(64, 2, 32),
+    Resident(32, 2, 16, 4),
+    Resident(64, 2, 32, 4),
     Resident(64, 4, 16),
     Resident(96, 2, 48),
     Resident(128, 2, 16),
     Resident(128, 2, 48),
-    Resident(256, 2, 16),
+    Resident(256, 2, 12),
 ]
 TILED = [Tiled(1, False), Tiled(4, False), Tiled(8, False), Tiled(4, True), Tiled(8, True)]
 TILED_THREADS = 256
+TUNED_SIZES = (32, 64, 96, 128, 192, 256, 384, 512, 1024)
+
+_CELL_INSTRUCTIONS = 160
+_BYTES_IN_FLIGHT = 128 * TILED_THREADS  # of one group's loads of weights
 FILL = 2
 
 
@@ -72,8 +77,8 @@ def shaders(which: Pass, cell: Cell) -> list[Shader]:
 def problem(which: Pass, spec: LayerSpec, B: int) -> str:
     """The class of a call, by what bears on the choice of loop."""
     cell = f"projected {spec.cell}" if spec.proj_size else spec.cell
-    rows = size_class(B * spec.directions, 8)
-    return f"{which} {cell} H<={max(32, size_class(spec.hidden_size))} B*D<={rows}"
+    units = next((size for size in TUNED_SIZES if spec.hidden_size <= size), "any")
+    return f"{which} {cell} H<={units} B*D<={size_class(B * spec.directions, 4)}"
 
 
 def candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> list[Loop]:
@@ -89,19 +94,19 @@ def _shader(which: Pass, cell: Cell, shape: Resident | Tiled) -> Shader:
     if isinstance(shape, Tiled):
         tiling = {"ROWS": shape.rows, "SPREAD": shape.spread}
         return variant(f"{which}_tiled", TILED_THREADS, CELL=cell, **tiling)
-    holding = {"SIZE": shape.size, "LANES": shape.lanes, "KEPT": shape.kept}
+    holding = {"SIZE": shape.size, "LANES": shape.lanes, "KEPT": shape.kept, "AHEAD": shape.ahead}
     return variant(f"{which}_resident", shape.size * shape.lanes, CELL=cell, **holding)
 
 
 def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Resident) -> Loop:
     H, groups = spec.hidden_size, B * spec.directions
-    kept_depth = shape.kept * shape.lanes
-    streamed = 4 * H * max(0, H - kept_depth)
-    fmas = 4 * shape.size * kept_depth + 4 * streamed  # a load takes as long as three more
-    loaded = max(0, 4 * streamed - hardware.core_cache)
-    fmas += 3072 * shape.lanes * shape.size // 64  # every thread goes through the cell
-    seconds = hardware.latency / 3 + hardware.seconds(groups, fmas, loaded)
-    if hardware.is_apple and (shape.kept > 16 or shape.size * shape.lanes > 256):
+    kept_depth, threads = shape.kept * shape.lanes, shape.size * shape.lanes
+    # Every thread goes through the cell, and a core waits about as long as it works.
+    work = 2 * (4 * shape.size * kept_depth + _CELL_INSTRUCTIONS * threads)
+    streamed = 4 * 4 * H * max(0, H - kept_depth)
+    seconds = max(hardware.seconds(groups, work, 0), 0.7 * hardware.latency)
+    seconds += hardware.seconds(groups, 0, streamed, repeated=True)
+    if hardware.is_apple and (shape.kept > 16 or threads > 256):
         seconds *= 8  # it may spill registers there: only a timing should choose it
     parts = shape.lanes * (1 if which == "forward" else 4)
     shader = _shader(which, spec.cell, shape)
@@ -119,9 +124,14 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
         slices = ceil_div(width, min(max(quads, 2), TILED_THREADS))
     phases = 2 if spec.proj_size else 1
     weights = (3 + phases) * H * P / slices
-    loaded = 4 * weights if shape.spread else max(0, 4 * weights - hardware.core_cache)
-    seconds = hardware.seconds(tiles * slices, weights * (3 + 1.5 * shape.rows), loaded)
-    seconds += 4 * phases * hardware.latency * ceil_div(tiles * slices, 2 * hardware.cores)
+    groups = tiles * slices
+    busy = hardware.seconds(
+        groups, weights * (6 + 1.85 * shape.rows), 4 * weights, not shape.spread
+    )
+    waiting = hardware.latency * 4 * weights / _BYTES_IN_FLIGHT
+    seconds = max(busy, waiting) + 3 * phases * hardware.latency * ceil_div(
+        groups, 2 * hardware.cores
+    )
     padded = round_up(H, 32), round_up(P, 32)  # rows start on a cache line
     shader = _shader(which, spec.cell, shape)
-    return Loop(shader, False, shape.spread, tiles * slices, slices, *padded, 1, seconds)
+    return Loop(shader, False, shape.spread, groups, slices, *padded, 1, seconds)
