@@ -9,8 +9,8 @@ from typing import Any
 _BALLAST_BLOCK = 1 << 14
 
 
-def resident_growth(work: Callable[[], Any]) -> int:
-    """The bytes by which `work` raises resident memory at its peak.
+def resident_growth(work: Callable[[], Any], warm_up: Callable[[], Any] = lambda: None) -> int:
+    """The bytes by which `work` raises resident memory at its peak, beyond what `warm_up` did.
 
     The system reports only the highest level that the process has ever had. So we first fill
     memory until that mark moves: from there on, it rises with every page that `work` touches.
@@ -18,6 +18,7 @@ def resident_growth(work: Callable[[], Any]) -> int:
     old_mark, ballast = _high_water_mark(), []
     while _high_water_mark() == old_mark:
         ballast.append(b"\1" * _BALLAST_BLOCK)
+    warm_up()
     start = _high_water_mark()
     work()
     return _high_water_mark() - start

@@ -47,7 +47,7 @@ def _seconds_to_result(program: str, settings: dict[str, str]) -> float:
     return float(done.stdout) - start
 
 
-def growth_over_calls(count: int = CALLS) -> int:
+def growth_over_calls() -> int:
     """The bytes that resident memory gains over calls of varying shape, one in ten training."""
     rng = np.random.default_rng(0)
     lstm = mr.LSTM(5, 12, device="cpu")
@@ -62,8 +62,8 @@ def growth_over_calls(count: int = CALLS) -> int:
                 y, _, tape = lstm.forward(part)
                 lstm.backward(tape, y)
 
-    run(count // 20)
-    return memory.resident_growth(lambda: run(count))
+    run(10)  # loads the kernels, whose passing peak would hide a later growth
+    return memory.resident_growth(lambda: run(CALLS), warm_up=lambda: run(CALLS // 20))
 
 
 def idle_load() -> float:
