@@ -38,6 +38,7 @@ class Call(NamedTuple):
 class Choice(NamedTuple):
     kernel: str
     method: Method
+    split: Split
     workers: int
     shares: int  # of the rows
     seats: int  # the most workers that one lane can use
@@ -71,28 +72,23 @@ def core_seconds(spec: LayerSpec, T: int, B: int) -> float:
 def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Choice:
     spec, B = call.spec, call.B
     threads = max(1, min(threads, int(2 * call.seconds / SERIAL_SECONDS)))
-    method, shares, seats = _method(call), _shares(call, threads), 1
-    if threads > 1:
-        step = 2 * weight_count(spec, call.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS
-        seats = max(1, int(step / _MEMBER_SECONDS))
-    threads = min(threads, spec.directions * shares * seats)
-    split: Split = "serial"
-    if threads > 1:
-        split = "rows" if threads <= spec.directions * shares else "units"
+    shares = _shares(call, threads)
+    step = 2 * weight_count(spec, call.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS
+    seats, lanes = max(1, int(step / _MEMBER_SECONDS)), spec.directions * shares
+    threads = min(threads, lanes * seats)
     workers = min(threads, cores)  # more could only take turns; the shares, and so the bits, stay
-    chunk_steps = _chunk_steps(call, method, -(-B // shares))
+    usual: Split = "serial" if threads == 1 else "rows" if threads <= lanes else "units"
 
-    for way in ways():
-        if kernel_name(spec.cell, call.backward, *way) in preferred:
-            method, wanted = way
-            if wanted != split:
-                # A small call then has the parts of a large one: uneven shares, several chunks.
-                split, chunk_steps = wanted, min(chunk_steps, -(-call.T // 3))
-                shares = min(B, 3) if split == "rows" else 1
-                seats = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[split]
-            break
+    asked = [way for way in ways() if kernel_name(spec.cell, call.backward, *way) in preferred]
+    method, split = asked[0] if asked else (_method(call), usual)
+    chunk_steps = _chunk_steps(call, method, -(-B // shares))
+    if split != usual:
+        # A small call then has the parts of a large one: uneven shares, and several chunks.
+        shares = min(B, 3) if split == "rows" else 1
+        chunk_steps = min(chunk_steps, -(-call.T // 3))
+        seats = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[split]
     name = kernel_name(spec.cell, call.backward, method, split)
-    return Choice(name, method, workers, shares, min(seats, workers), chunk_steps)
+    return Choice(name, method, split, workers, shares, min(seats, workers), chunk_steps)
 
 
 def _method(call: Call) -> Method:

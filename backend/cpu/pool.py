@@ -21,8 +21,8 @@ from metalrnn.refimpl._jit import callback
 def run(entry: Any, address: int, workers: int) -> None:
     """Run a compiled callback on up to `workers` threads, this one among them, without the GIL."""
     team = threads.host_team()
-    # OpenMP's threads do not survive a fork, and it waits for every one, even without a core.
-    if team and team.parallel and not _forked and workers <= team.count() <= threads.cores():
+    # OpenMP waits for every one of its threads, even for those that have no core.
+    if team and team.parallel and not team.forked and workers <= team.count() <= threads.cores():
         team.parallel(entry.address, address, team.count(), 0)  # another size would respawn them
     else:
         _own.run(entry.address, address, workers - 1)
@@ -98,9 +98,9 @@ def _entries() -> tuple[Any, Any]:
 
 
 def _after_fork() -> None:
-    global _own, _forked
-    _own, _forked = _Pool(), True
+    global _own
+    _own = _Pool()
 
 
-_own, _forked = _Pool(), False
+_own = _Pool()
 os.register_at_fork(after_in_child=_after_fork)

@@ -46,10 +46,13 @@ class CpuLayer:
 
     def __init__(self, spec: LayerSpec, weights: Sequence[Weights], frozen: bool) -> None:
         self._spec, self._frozen = spec, frozen
-        self._weights = [array for direction in weights for array in direction]
-        self._weight_ids = _ids(self._weights)
+        self._weights, self._weight_ids = tuple(weights), _ids(weights)
         self._packed: Block | None = None
         self._last_short_call: tuple[object, Plan] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must not keep the addresses of the original's arrays."""
+        return CpuLayer, (self._spec, self._weights, self._frozen)
 
     def forward(
         self, x: Array, initial: State, steps: Steps, y: Array, final: State, saved: Array | None
@@ -72,8 +75,7 @@ class CpuLayer:
         job = self._plan(x.shape, True, grad_x is not None)
         reverse = None if grad_x is None or self._spec.directions == 1 else np.empty_like(grad_x)
         arrays = x, *initial, saved, grad_y, *grad_final, grad_x, reverse, *grad_initial
-        gradients = [array for direction in grad_weights for array in direction]
-        self._run(job, steps, arrays, self._weight_ids + _ids(gradients), gradients)
+        self._run(job, steps, arrays, self._weight_ids + _ids(grad_weights), grad_weights)
 
     def _plan(self, shape: tuple[int, int, int], backward: bool, grad_x: bool) -> Plan:
         # A short call runs on one thread whatever the count, and would feel even the look-ups.
@@ -122,8 +124,9 @@ class CpuLayer:
 layer = CpuLayer
 
 
-def _ids(arrays: Sequence[Array | None]) -> bytes:
-    return struct.pack(f"{len(arrays)}q", *[0 if array is None else id(array) for array in arrays])
+def _ids(weights: Sequence[Weights]) -> bytes:
+    ids = [0 if array is None else id(array) for direction in weights for array in direction]
+    return struct.pack(f"{len(ids)}q", *ids)
 
 
 def _ranks(lengths: Array | None, T: int, B: int) -> tuple[Array, Array | None]:

@@ -65,6 +65,8 @@ class HostTeam:
             runtime, only the count is followed.
     """
 
+    forked = False  # OpenMP's threads do not survive a fork
+
     def __init__(self, count: Callable[[], int], library: str | None) -> None:
         self.count = count
         # GNU's name for starting a parallel region. LLVM's and Intel's runtimes have it too.
@@ -89,3 +91,10 @@ class HostTeam:
 
 _host: ContextVar[HostTeam | None] = ContextVar("host", default=None)
 host_team = _host.get
+
+
+def _after_fork() -> None:
+    HostTeam.forked = True
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,164 @@
+"""Every way that the CPU can run a layer gives the reference's results."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+
+import metalrnn as mr
+from metalrnn.backend import registry, selfcheck
+from metalrnn.backend.cpu import choice, machine, memory, rnn
+from metalrnn.backend.cpu.plan import plan
+from metalrnn.backend.preference import preferring
+from metalrnn.backend.protocol import LayerSpec, State, Steps, Weights
+from metalrnn.refimpl._simd import Target
+from tests.support import (
+    assert_all_close,
+    assert_close,
+    assert_same_bits,
+    check_against_reference,
+    random_case,
+    reference,
+    run,
+)
+
+KINDS = {
+    "lstm": lambda **options: mr.LSTM(19, 37, **options),
+    "projected": lambda **options: mr.LSTM(19, 70, proj_size=67, bias=False, **options),
+    "gru": lambda **options: mr.GRU(19, 37, **options),
+}
+
+
+def make(kind, **options):
+    return KINDS[kind](bidirectional=True, device="cpu", seed=0, **options)
+
+
+def ragged(rng, T, B):
+    return {"lengths": rng.integers(0, T + 1, B), "resets": rng.random((T, B)) < 0.2}
+
+
+def both_passes(way):
+    cells_and_passes = itertools.product(("lstm", "gru"), (False, True))
+    return [choice.kernel_name(*item, *way) for item in cells_and_passes]
+
+
+def spoil_scratch():
+    """Leave NaN where the next call will work."""
+    block = memory.take_scratch(1 << 22)
+    block.array[: 1 << 22] = 255
+    memory.return_scratch(block)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("way", choice.ways(), ids="-".join)
+def test_each_kernel_is_right_on_spoiled_scratch(way, kind, dtype, rng):
+    module = make(kind, dtype=dtype)
+    with preferring(*both_passes(way)), mr.profile() as profile:
+        for steps in {}, ragged(rng, 8, 11):
+            spoil_scratch()
+            check_against_reference(module, 8, 11, **steps)
+    launched = {name for _, name in profile.kernels} & set(rnn.kernels())
+    assert len(launched) == 2 and launched <= set(both_passes(way))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize(
+    ("T", "B", "I", "H"), [(40, 1, 300, 130), (9, 50, 7, 33), (5, 29, 210, 260), (2, 203, 64, 16)]
+)
+def test_sizes_past_a_chunk_and_a_depth_block_on_any_thread_count(T, B, I, H, threads, many_cores):
+    mr.set_num_threads(threads)
+    check_against_reference(mr.LSTM(I, H, device="cpu", seed=0), T, B)
+
+
+@pytest.mark.parametrize(("vector_bytes", "tile_vectors"), [(16, 2), (32, 2), (64, 4)])
+def test_every_vector_width_is_right(vector_bytes, tile_vectors, monkeypatch, request, rng):
+    monkeypatch.setattr(machine, "target", lambda size: Target(size, vector_bytes, tile_vectors))
+    plan.cache_clear()
+    request.addfinalizer(plan.cache_clear)
+    for kind, method in itertools.product(KINDS, ("packed", "in_place")):
+        with preferring(*both_passes((method, "units"))):
+            check_against_reference(make(kind), 8, 11, **ragged(rng, 8, 11))
+
+
+def test_saved_activations_serve_a_backward_pass_that_is_split_otherwise(rng):
+    module = make("lstm")
+    case = random_case(module, 8, 11) | ragged(rng, 8, 11)
+    with preferring("lstm_forward_in_place_rows", "lstm_backward_packed_units"):
+        assert_all_close(run(module, **case), reference(module, **case))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_weight_gradients_stay_accurate_when_every_step_adds_the_same(threads):
+    """Equal terms round the same way each time, so the errors of a plain sum would pile up."""
+    mr.set_num_threads(threads)
+    T, B = 40_000, 16
+    constant = {"x": np.full((T, B, 1), 0.7, "f4"), "grad_y": np.full((T, B, 2), 0.3, "f4")}
+    module = mr.LSTM(1, 2, device="cpu", seed=0)
+    assert_all_close(run(module, **constant), reference(module, **constant))
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-6), ("float64", 1e-14)])
+def test_activations_keep_their_relative_accuracy(dtype, error):
+    x = np.geomspace(1e-12, 35, 2000).astype(dtype)
+    x = np.concatenate([x, -x]).reshape(1, -1, 1)
+    lstm = mr.LSTM(1, 1, bias=False, device="cpu", dtype=dtype)
+
+    def cell_state(weight_ih, c0):
+        lstm.load_state_dict({"weight_ih_l0": np.c_[weight_ih], "weight_hh_l0": np.zeros((4, 1))})
+        return lstm(x, (np.zeros_like(x), np.full_like(x, c0)))[1][1]
+
+    exact = x.astype(np.float64)
+    np.testing.assert_allclose(2 * cell_state([0.0, 0, 1, 0], 0), np.tanh(exact), rtol=error)
+    np.testing.assert_allclose(cell_state([0.0, 1, 0, 0], 1), 1 / (1 + np.exp(-exact)), 2 * error)
+
+
+def test_decayed_gradients_end_at_zero_and_not_among_the_denormals():
+    module = mr.LSTM(3, 20, device="cpu", seed=0)
+    y, (h, _), tape = module.forward(random_case(module, 400, 2)["x"])
+    grad_x = module.backward(tape, grad_h=np.ones_like(h)).x
+    assert grad_x[-1].all() and not grad_x[0].any()
+    assert (abs(grad_x[grad_x != 0]) >= np.finfo("f4").tiny).all()
+
+
+@pytest.mark.parametrize("way", choice.ways(), ids="-".join)
+def test_a_nan_reaches_no_other_row(way):
+    module = make("projected")
+    case = random_case(module, 8, 11)
+    with preferring(*both_passes(way)):
+        clean = run(module, **case)
+        case["x"][3, 4, 5] = np.nan
+        spoiled = run(module, **case)
+    by_row = ["y", "h", "c", "grad x", "grad h0", "grad c0"]
+    assert all(np.isnan(spoiled[name][:, 4]).any() for name in by_row)
+    assert_same_bits(*({n: np.delete(r[n], 4, axis=1) for n in by_row} for r in (spoiled, clean)))
+
+
+@pytest.mark.parametrize("T", [1, 20])
+def test_an_unfrozen_layer_reads_its_own_weights_afresh(T, rng):
+    spec = LayerSpec("gru", 3, 5, 0, 1, False, np.dtype("f8"))
+    weights = Weights(rng.normal(size=(15, 3)), rng.normal(size=(15, 5)), None, None, None)
+    layer, x = rnn.layer(spec, [weights], frozen=False), rng.normal(size=(T, 2, 3))
+    x.flags.writeable = False
+
+    def output(layer):
+        y, final = np.empty((T, 2, 5)), State(np.empty((1, 2, 5)), None)
+        layer.forward(x, State(None, None), Steps(None, None), y, final, None)
+        return y
+
+    before, twin = output(layer), copy.deepcopy(layer)
+    weights.weight_ih[:] *= -2
+    named = {"weight_ih_l0": weights.weight_ih, "weight_hh_l0": weights.weight_hh}
+    assert_close(output(layer), mr.refimpl.gru_forward(named, x)[0], "float64")
+    np.testing.assert_array_equal(output(twin), before)
+
+
+def test_few_tokens_of_unfrozen_weights_are_not_packed():
+    spec = LayerSpec("lstm", 32, 48, 0, 1, True, np.dtype("f4"))
+    with mr.profile() as profile:
+        assert selfcheck.layer_failure(registry.get("cpu"), spec, T=1, B=2) is None
+    assert {name for _, name in profile.kernels} == {
+        "lstm_forward_in_place_serial",
+        "lstm_backward_in_place_serial",
+    }

@@ -1,0 +1,233 @@
+"""The CPU device stays right and usable with many callers, forks, signals and little memory."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import metalrnn as mr
+from metalrnn.backend.cpu import memory, pool, threads
+from metalrnn.backend.preference import preferring
+from tests.support import assert_same_bits, check_against_reference, random_case, run
+
+SPLIT_BY_ROWS, SPLIT_BY_UNITS = (30, 32), (30, 2)
+
+
+@pytest.fixture
+def module():
+    mr.set_num_threads(2)
+    return mr.LSTM(24, 160, device="cpu", seed=0)
+
+
+def python(script):
+    """Run a script in a new process, and give what it prints."""
+    start = "import os, signal, threading, time, numpy as np, metalrnn as mr\n"
+    command = [sys.executable, "-c", start + textwrap.dedent(script)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def splits(profile):
+    return {name.rpartition("_")[2] for _, name in profile.kernels}
+
+
+def test_eight_callers_at_once_get_the_bits_of_serial_calls(module):
+    shapes = [SPLIT_BY_ROWS, SPLIT_BY_UNITS, (1, 1), (17, 9)]
+    cases = [random_case(module, *shape, seed) for seed in range(12) for shape in shapes]
+    with ThreadPoolExecutor(8) as executor, mr.profile() as profile:
+        together = list(executor.map(lambda case: run(module, **case), cases))
+    assert splits(profile) == {"serial", "rows", "units"}
+    for case, got in zip(cases, together, strict=True):
+        assert_same_bits(got, run(module, **case))
+
+
+@pytest.mark.parametrize("shape", [SPLIT_BY_ROWS, SPLIT_BY_UNITS])
+def test_bits_do_not_depend_on_which_threads_turn_up(shape, module, many_cores, monkeypatch):
+    mr.set_num_threads(4)
+    case = random_case(module, *shape)
+    want = run(module, **case)
+    monkeypatch.setattr(threads, "cores", lambda: 1)
+    assert_same_bits(run(module, **case), want)
+
+    def one_after_another(entry, address, workers):
+        """The first does it all, and the others come when it is over."""
+        for _ in range(workers):
+            entry.ctypes(address)
+
+    monkeypatch.setattr(threads, "cores", lambda: 8)
+    monkeypatch.setattr(pool, "run", one_after_another)
+    assert_same_bits(run(module, **case), want)
+
+
+def test_python_runs_on_while_a_kernel_does(module):
+    x = np.ones((2000, 2, 24), np.float32)
+    module(x)
+    usual, returned = sys.getswitchinterval(), threading.Event()
+    sys.setswitchinterval(1000)  # from here on, a thread loses the GIL only by giving it up
+    try:
+        thread = threading.Thread(target=lambda: (module(x), returned.set()))
+        thread.start()
+        assert not returned.is_set()
+        thread.join()
+    finally:
+        sys.setswitchinterval(usual)
+
+
+def test_idle_threads_sleep(module):
+    with preferring("lstm_forward_packed_units"):
+        module(random_case(module, *SPLIT_BY_UNITS)["x"])
+    ours = {t.native_id for t in threading.enumerate() if t.name.startswith("metalrnn-")}
+
+    def busy_seconds():
+        return [t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ours]
+
+    time.sleep(0.2)
+    before = busy_seconds()
+    time.sleep(0.3)
+    assert ours and sum(busy_seconds()) - sum(before) < 0.03
+
+
+def test_a_call_takes_no_more_threads_than_there_are_cores(module, monkeypatch):
+    asked, real = [], pool.run
+    monkeypatch.setattr(threads, "cores", lambda: 3)
+    monkeypatch.setattr(pool, "run", lambda *args: (asked.append(args[2]), real(*args)))
+    mr.set_num_threads(64)
+    check_against_reference(module, *SPLIT_BY_ROWS)
+    assert set(asked) == {3}
+
+
+def test_the_count_is_the_one_set_or_the_environments_or_the_affinitys(monkeypatch):
+    monkeypatch.delenv("METALRNN_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 5}, raising=False)
+    assert mr.get_num_threads() == 3
+    monkeypatch.setenv("METALRNN_NUM_THREADS", "5")
+    assert mr.get_num_threads() == 5
+    mr.set_num_threads(7)
+    assert mr.get_num_threads() == 7
+
+
+def test_a_bad_count_is_refused(monkeypatch):
+    mr.set_num_threads(3)
+    for count, error in (0, ValueError), (10**6, ValueError), (2.0, TypeError), (True, TypeError):
+        with pytest.raises(error, match="n must be"):
+            mr.set_num_threads(count)
+    assert mr.get_num_threads() == 3
+    mr.set_num_threads(None)
+    monkeypatch.setenv("METALRNN_NUM_THREADS", "many")
+    with pytest.raises(ValueError, match="METALRNN_NUM_THREADS .* got 'many'"):
+        mr.get_num_threads()
+
+
+def test_a_host_librarys_count_and_threads_are_used(module, many_cores, monkeypatch):
+    import torch
+
+    case = random_case(module, *SPLIT_BY_ROWS)
+    want = run(module, **case)
+    with mr.profile() as profile:
+        threads.HostTeam(lambda: 1, None).call(run, module, **case)
+    assert splits(profile) == {"serial"}
+
+    team = threads.HostTeam(lambda: 2, torch._C.__file__)
+    if "ATen parallel backend: OpenMP" in torch.__config__.parallel_info():
+        monkeypatch.setattr(pool, "_own", None)
+    assert_same_bits(team.call(run, module, **case), want)
+
+
+def test_a_forked_child_runs_on_threads_of_its_own():
+    assert (
+        python("""
+        mr.set_num_threads(2)
+        lstm, x = mr.LSTM(24, 160, device="cpu"), np.ones((30, 32, 24), "f4")
+        want = lstm(x)[0]
+        def keep_busy():
+            while True:
+                lstm(x)
+        threading.Thread(target=keep_busy, daemon=True).start()
+        for _ in range(5):
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(not np.array_equal(lstm(x)[0], want))
+            print(os.waitpid(child, 0)[1])
+    """)
+        == ["0"] * 5
+    )
+
+
+def test_ctrl_c_stops_a_long_call_and_the_library_works_on():
+    assert (
+        python("""
+        lstm = mr.LSTM(1, 4096, proj_size=64, device="cpu")
+        short = np.ones((3, 16, 1), "f4")
+        want = lstm(short)[0]
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        before = time.process_time()
+        try:
+            lstm(np.broadcast_to(np.float32(1), (2_000_000, 1, 1)))
+        except KeyboardInterrupt:
+            print(time.process_time() - before < 10)  # the whole call is minutes of work
+        print(all(thread.name != "metalrnn-call" for thread in threading.enumerate()))
+        print(np.array_equal(lstm(short)[0], want))
+    """)
+        == ["True"] * 3
+    )
+
+
+def test_running_out_of_memory_is_a_memory_error_and_the_library_works_on(module, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "_spare", type(memory._spare)())
+        patch.setattr(memory.memory, "PHYSICAL_BYTES", 200_000)  # enough for the results alone
+        with pytest.raises(MemoryError, match="scratch"):
+            module(np.ones((2, 64, 24), np.float32))
+    check_against_reference(module, 2, 64)
+
+
+def peak_floats(call):
+    call()
+    memory._spare.clear()
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1] / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_inference_scratch_does_not_grow_with_the_length():
+    lstm = mr.LSTM(8, 16, bidirectional=True, device="cpu")
+    inputs = [np.ones((T, 2, 8), np.float32) for T in (1000, 100_000)]
+    short, long = (peak_floats(lambda x=x: lstm(x)) - len(x) * 2 * 32 for x in inputs)
+    assert long <= short + 4096
+
+
+def test_training_keeps_under_eight_floats_a_token_and_unit():
+    mr.set_num_threads(2)
+    T, B, H = 365, 64, 64
+    lstm, x = mr.LSTM(8, H, device="cpu"), np.ones((T, B, 8), np.float32)
+
+    def step():
+        y, _, tape = lstm.forward(x)
+        lstm.backward(tape, np.ones_like(y))
+
+    assert peak_floats(step) / (T * B * H) <= 8
+
+
+def test_memory_is_flat_over_calls_of_varying_shape(rng):
+    lstm, x = mr.LSTM(3, 5, device="cpu"), np.ones((40, 200, 3), np.float32)
+
+    def resident_after(calls):
+        for T, B in rng.integers(1, (40, 200), (calls, 2)):
+            lstm(x[:T, :B])
+        return psutil.Process().memory_info().rss
+
+    warm = resident_after(1500)
+    assert resident_after(5000) - warm < 2**21
