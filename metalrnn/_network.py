@@ -4,10 +4,14 @@ Everything here is time-major, already checked, and in the device's own arrays. 
 (layers * directions, B, size), in torch's order.
 """
 
+import functools
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from metalrnn.backend.protocol import Array, Device, Layer, LayerSpec, State, Steps, Weights
+from metalrnn.backend.parameters import layer_weights, named_shapes
+from metalrnn.backend.protocol import Array, Device, Layer, LayerSpec, State, Steps
+
+_named_shapes = functools.lru_cache(256)(named_shapes)
 
 
 class Dropout(NamedTuple):
@@ -26,38 +30,6 @@ class Gradients(NamedTuple):
     x: Array | None
     initial: State
     weights: dict[str, Array]
-
-
-def layer_specs(first: LayerSpec, num_layers: int) -> list[LayerSpec]:
-    later = first._replace(input_size=first.directions * first.output_size)
-    return [first] + [later] * (num_layers - 1)
-
-
-def parameter_name(field: str, layer: int, direction: int) -> str:
-    """Torch's name for a field of `Weights`."""
-    return f"{field}_l{layer}{'_reverse' if direction else ''}"
-
-
-def parameter_shapes(spec: LayerSpec) -> dict[str, tuple[int, ...]]:
-    """The shape of each field of `Weights` that a layer has, in torch's order."""
-    rows = spec.gates * spec.hidden_size
-    shapes: dict[str, tuple[int, ...]] = {
-        "weight_ih": (rows, spec.input_size),
-        "weight_hh": (rows, spec.output_size),
-    }
-    if spec.bias:
-        shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
-    if spec.proj_size:
-        shapes["weight_hr"] = (spec.proj_size, spec.hidden_size)
-    return shapes
-
-
-def layer_weights(arrays: dict[str, Array], spec: LayerSpec, layer: int) -> list[Weights]:
-    """One layer's share of a dict with torch's names. What the dict lacks is None."""
-    return [
-        Weights(*(arrays.get(parameter_name(field, layer, d)) for field in Weights._fields))
-        for d in range(spec.directions)
-    ]
 
 
 class Network(NamedTuple):
@@ -137,13 +109,9 @@ class Network(NamedTuple):
         return State(h, c)
 
     def _new_weights(self, skip: Container[str]) -> dict[str, Array]:
-        return {
-            name: self.device.empty(shape, spec.dtype)
-            for index, spec in enumerate(self.specs)
-            for direction in range(spec.directions)
-            for field, shape in parameter_shapes(spec).items()
-            if (name := parameter_name(field, index, direction)) not in skip
-        }
+        empty, dtype = self.device.empty, self.specs[0].dtype
+        shapes = _named_shapes(tuple(self.specs))
+        return {name: empty(shape, dtype) for name, shape in shapes.items() if name not in skip}
 
     def _share(self, state: State, layer: int) -> State:
         """One layer's part of a state."""

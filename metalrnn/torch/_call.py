@@ -1,0 +1,103 @@
+"""What one call of a module consists of, and the shapes that its tensors must have.
+
+The wording of the errors is torch.nn's, since users' code and tests match on it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from metalrnn.backend.protocol import Cell
+
+# (x, h, c, lengths, resets, seed, *weights): flat, as autograd wants them. The weights are in
+# torch's order, and `seed` is a CPU scalar that is given exactly when there is dropout.
+Inputs: TypeAlias = Sequence[Tensor | None]
+FIRST_WEIGHT = 6
+
+
+class Options(NamedTuple):
+    """Everything about a call that is not a tensor."""
+
+    cell: Cell
+    input_size: int
+    hidden_size: int
+    proj_size: int
+    num_layers: int
+    directions: int
+    bias: bool
+    # The axes of x and y: Time, Batch, Features. "TBF", "BTF" or "TF"; for a cell, "BF" or "F".
+    axes: str
+    dropout: float
+    backend: str | None
+
+    @property
+    def result_count(self) -> int:
+        """How many of y, h and c the call returns. A cell has no y, and a GRU no c."""
+        return ("T" in self.axes) + 1 + (self.cell == "lstm")
+
+
+def steps_and_rows(axes: str, shape: Sequence[int]) -> tuple[int, int]:
+    """T and B. An axis that is absent counts as 1."""
+    time, batch = axes.find("T"), axes.find("B")
+    return shape[time] if time >= 0 else 1, shape[batch] if batch >= 0 else 1
+
+
+def state_shapes(options: Options, B: int) -> list[tuple[int, ...]]:
+    """The shapes of h and, for an LSTM, of c."""
+    layers = (options.num_layers * options.directions,) if "T" in options.axes else ()
+    leading = (*layers, B) if "B" in options.axes else layers
+    h = (*leading, options.proj_size or options.hidden_size)
+    return [h, (*leading, options.hidden_size)] if options.cell == "lstm" else [h]
+
+
+def check_shapes(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None) -> None:
+    if x.dim() != len(options.axes):
+        raise RuntimeError(f"input must have {len(options.axes)} dimensions, got {x.dim()}")
+    got, expected = x.shape[-1], options.input_size
+    is_cell = "T" not in options.axes
+    if got != expected:
+        raise RuntimeError(
+            f"input has inconsistent input_size: got {got} expected {expected}"
+            if is_cell
+            else f"input.size(-1) must be equal to input_size. Expected {expected}, got {got}"
+        )
+    _, B = steps_and_rows(options.axes, x.shape)
+    explain = _cell_state_error if is_cell else _state_error
+    for index, (part, shape) in enumerate(zip((h, c), state_shapes(options, B), strict=False)):
+        if part is not None and part.shape != shape:
+            raise explain(options, index, list(part.shape), shape, (h, c))
+
+
+def _state_error(
+    options: Options, index: int, got: list[int], expected: tuple[int, ...], state: Inputs
+) -> Exception:
+    rank = len(expected)
+    if len(got) == rank:
+        name = f"hidden[{index}]" if options.cell == "lstm" else "hidden"
+        return RuntimeError(f"Expected {name} size {expected}, got {got}")
+    given = "batched 3-D" if rank == 3 else "unbatched 2-D"
+    ranks = ", ".join(f"{part.dim()}-D" for part in state if part is not None)
+    if options.cell == "lstm":
+        problem = f"hx and cx should also be {rank}-D but got ({ranks}) tensors"
+    else:
+        problem = f"hx should also be {rank}-D but got {ranks} tensor"
+    return RuntimeError(f"For {given} input, {problem}")
+
+
+def _cell_state_error(
+    options: Options, index: int, got: list[int], expected: tuple[int, ...], state: Inputs
+) -> Exception:
+    if len(got) not in (1, 2):
+        name = f"LSTMCell: Expected hx[{index}]"
+        name = name if options.cell == "lstm" else "GRUCell: Expected hidden"
+        return ValueError(f"{name} to be 1D or 2D, got {len(got)}D instead")
+    if len(got) != len(expected):
+        return RuntimeError(f"Expected hidden{index} size {expected} for this input, got {got}")
+    if got[0] != expected[0] and len(got) == 2:
+        return RuntimeError(
+            f"Input batch size {expected[0]} doesn't match hidden{index} batch size {got[0]}"
+        )
+    return RuntimeError(
+        f"hidden{index} has inconsistent hidden_size: got {got[-1]}, expected {expected[-1]}"
+    )

@@ -1,0 +1,209 @@
+"""Both passes on real tensors. The direct call, autograd and the registered operators all end here.
+
+A streaming step spends more time in this file than in its kernel, so whatever does not depend on
+the tensors' values is worked out once, in a `Plan`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from metalrnn import _checks
+from metalrnn._network import Dropout, Network, Saved
+from metalrnn.backend.parameters import layer_specs, layer_weights, named_shapes
+from metalrnn.backend.protocol import Array, LayerSpec, State, Steps
+from metalrnn.torch import _places
+from metalrnn.torch._call import Inputs, Options, check_shapes, state_shapes, steps_and_rows
+
+# Plans, shapes and bindings are small and cheap to remake. The bound keeps memory flat.
+_REMEMBERED = 256
+_NO_STEPS = Steps(None, None)
+
+
+class _Axes(NamedTuple):
+    """Views between the caller's axes and the three of the kernels."""
+
+    inward: Callable[[Array], Array]
+    outward: Callable[[Array], Array]
+
+
+_AXES = {
+    "TBF": _Axes(lambda a: a, lambda a: a),
+    "BTF": _Axes(lambda a: a.swapaxes(0, 1), lambda a: a.swapaxes(0, 1)),
+    "TF": _Axes(lambda a: a[:, None], lambda a: a[:, 0]),
+    "BF": _Axes(lambda a: a[None], lambda a: a[0]),
+    "F": _Axes(lambda a: a[None, None], lambda a: a[0, 0]),
+}
+
+
+class Plan:
+    """A module's options, for tensors of one type on one torch device."""
+
+    def __init__(self, options: Options, dtype: torch.dtype, home: torch.device) -> None:
+        self.options, self.dtype, self.home = options, dtype, home
+        self.place = _places.find(options.backend, home)
+        self.device = self.place.device
+        if not dtype.is_floating_point or _places.DTYPES.get(dtype) not in self.device.dtypes:
+            raise TypeError(
+                f"device {self.device.name!r} does not compute in {dtype}: use torch.float32, "
+                f"or torch.float64 with backend='cpu'"
+            )
+        sizes = options.input_size, options.hidden_size, options.proj_size, options.directions
+        first = LayerSpec(options.cell, *sizes, options.bias, _places.DTYPES[dtype])
+        self.specs = layer_specs(first, options.num_layers)
+        self.weight_shapes = named_shapes(self.specs)
+        self._sequence_axes = _AXES[options.axes]
+        self._state_axes = _AXES[options.axes.replace("BT", "TB")]
+        self._state_shapes: dict[tuple[torch.Size, bool], list[tuple[int, ...]]] = {}
+        self._networks: dict[tuple[int, ...], Network] = {}
+
+    def forward(self, inputs: Inputs, keep: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """Those of y, h and c that the module has; and, if asked, what `backward` needs."""
+        x, h, c, lengths, resets, seed, *weights = inputs
+        assert x is not None
+        self._check(x, h, c, keep)
+        network = self._bind(weights)
+        place, options = self.place, self.options
+        y, final, saved = place.run(
+            network.forward,
+            self._sequence_axes.inward(place.array(x)),
+            self._state(h, c),
+            _NO_STEPS if lengths is None and resets is None else self._steps(x, lengths, resets),
+            None if seed is None else Dropout(options.dropout, int(seed)),
+            keep,
+        )
+        tensor, outward = place.tensor, self._state_axes.outward
+        results = [tensor(self._sequence_axes.outward(y))] if "T" in options.axes else []
+        results.append(tensor(outward(final.h)))
+        if final.c is not None:
+            results.append(tensor(outward(final.c)))
+        if saved is None:
+            return results, []
+        return results, [tensor(array) for array in saved.activations + saved.inputs[1:]]
+
+    def backward(
+        self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
+    ) -> list[Tensor]:
+        """The gradients of the `needed` inputs, from those of `forward`'s results."""
+        x, h, c, lengths, resets, seed, *weights = inputs
+        assert x is not None
+        self._check(x, h, c, True)
+        network = self._bind(weights)
+        place, options, sequence = self.place, self.options, self._sequence_axes
+        # A graph that was traced without gradients has kept nothing.
+        arrays = [place.array(_as_allocated(t)) for t in kept or self.forward(inputs, True)[1]]
+        layer_inputs = [sequence.inward(place.array(x)), *arrays[options.num_layers :]]
+        grad_y, *grad_final = grads if "T" in options.axes else (None, *grads)
+        need_x, need_h, need_c, _, _, _, *need_weights = needed
+        wanted = dict(zip(self.weight_shapes, need_weights, strict=True))
+        wanted["x"], wanted["state"] = need_x, need_h or need_c
+        g = place.run(
+            network.backward,
+            Saved(layer_inputs, arrays[: options.num_layers]),
+            self._state(h, c),
+            self._steps(x, lengths, resets),
+            None if seed is None else Dropout(options.dropout, int(seed)),
+            None if grad_y is None else sequence.inward(place.array(grad_y)),
+            self._state(*grad_final),
+            {name for name, need in wanted.items() if not need},
+        )
+        found = [sequence.outward(g.x)] if need_x else []
+        for part, need in zip(g.initial, (need_h, need_c), strict=True):
+            if need:
+                found.append(self._state_axes.outward(part))
+        return [place.tensor(array) for array in (*found, *g.weights.values())]
+
+    def _check(self, x: Tensor, h: Tensor | None, c: Tensor | None, training: bool) -> None:
+        shapes = self._state_shapes.get((x.shape, training)) or self._admit(x, training)
+        if (h is not None and h.shape != shapes[0]) or (c is not None and c.shape != shapes[1]):
+            check_shapes(self.options, x, h, c)
+        for part in (h, c):
+            if part is not None and (part.dtype is not self.dtype or part.device != self.home):
+                raise self._stranger("hidden", part)
+
+    def _admit(self, x: Tensor, training: bool) -> list[tuple[int, ...]]:
+        """Check a new shape of input, and remember the shapes of its state."""
+        check_shapes(self.options, x, None, None)
+        T, B = steps_and_rows(self.options.axes, x.shape)
+        for spec in self.specs:
+            self.device.check_size(spec, T, B, training)
+        if len(self._state_shapes) >= _REMEMBERED:
+            self._state_shapes.clear()
+        shapes = self._state_shapes[x.shape, training] = state_shapes(self.options, B)
+        return shapes
+
+    def _stranger(self, name: str, tensor: Tensor) -> Exception:
+        if tensor.device != self.home:
+            return RuntimeError(
+                f"Input and {name} tensors are not at the same device, found input tensor at "
+                f"{self.home} and {name} tensor at {tensor.device}"
+            )
+        return RuntimeError(
+            f"Input and {name} tensors are not the same dtype, found input tensor with "
+            f"{self.dtype} and {name} tensor with {tensor.dtype}"
+        )
+
+    def _bind(self, weights: list[Tensor]) -> Network:
+        """Layers over the weights' own memory. No value is remembered, so none can go stale.
+
+        A weight that is not contiguous is replaced, in the caller's list, by a copy that is.
+        """
+        for index, (name, shape) in enumerate(self.weight_shapes.items()):
+            weight = weights[index]
+            if weight.dtype is not self.dtype or weight.device != self.home:
+                raise self._stranger("parameter", weight)
+            if weight.shape != shape:
+                raise RuntimeError(f"Expected {name} size {shape}, got {list(weight.shape)}")
+            if not weight.is_contiguous() or weight.is_neg():
+                weights[index] = weight.resolve_neg().contiguous()
+        if not self.place.views_addresses:
+            return self._new_network(weights)
+        addresses = tuple(map(Tensor.data_ptr, weights))
+        network = self._networks.get(addresses)
+        if network is None:
+            if not all(addresses):
+                raise RuntimeError("a parameter has no memory: its storage has been freed")
+            if len(self._networks) >= _REMEMBERED:
+                self._networks.clear()
+            network = self._networks[addresses] = self._new_network(weights)
+        return network
+
+    def _new_network(self, weights: list[Tensor]) -> Network:
+        arrays = dict(zip(self.weight_shapes, map(self.place.weight, weights), strict=True))
+        layers = [
+            self.device.layer(spec, layer_weights(arrays, spec, index), frozen=False)
+            for index, spec in enumerate(self.specs)
+        ]
+        return Network(self.device, self.specs, layers)
+
+    def _state(self, h: Tensor | None, c: Tensor | None = None) -> State:
+        array, inward = self.place.array, self._state_axes.inward
+        return State(
+            None if h is None else inward(array(h)), None if c is None else inward(array(c))
+        )
+
+    def _steps(self, x: Tensor, lengths: Tensor | None, resets: Tensor | None) -> Steps:
+        array = self.place.array
+        if lengths is not None:
+            lengths = lengths.reshape(-1)
+            # A CUDA graph cannot read values while it is captured. Kernels clamp them.
+            if not (lengths.is_cuda and torch.cuda.is_current_stream_capturing()):
+                T, B = steps_and_rows(self.options.axes, x.shape)
+                _checks.lengths(_places.host_view(lengths.cpu().long()), T, B)
+            lengths = array(lengths.to(self.home, torch.int32).contiguous())
+        if resets is not None:
+            resets = self._sequence_axes.inward(array(resets.to(self.home)))
+        return Steps(lengths, resets)
+
+
+def _as_allocated(kept: Tensor) -> Tensor:
+    """Dense and aligned, as kernels left it. A saved-tensor hook may hand back any layout."""
+    if kept.is_contiguous() and not kept.storage_offset():
+        return kept
+    return kept.clone(memory_format=torch.contiguous_format)
+
+
+plan = functools.lru_cache(_REMEMBERED)(Plan)

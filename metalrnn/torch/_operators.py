@@ -1,0 +1,115 @@
+"""The two passes as `torch.library` operators, for everything that traces or transforms a model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from metalrnn.torch import _engine
+from metalrnn.torch._call import (
+    FIRST_WEIGHT,
+    Inputs,
+    Options,
+    check_shapes,
+    state_shapes,
+    steps_and_rows,
+)
+
+_INPUTS = (
+    "Tensor x, Tensor? h, Tensor? c, Tensor? lengths, Tensor? resets, Tensor? seed, "
+    "Tensor[] weights"
+)
+_OPTIONS = (
+    "str cell, int input_size, int hidden_size, int proj_size, int num_layers, int directions, "
+    "bool bias, str axes, float dropout, str? backend"
+)
+
+
+def forward(options: Options, inputs: Inputs, keep: bool) -> list[Tensor]:
+    """The module's results, followed by what was kept for `backward`."""
+    tensors = *inputs[:FIRST_WEIGHT], list(inputs[FIRST_WEIGHT:])
+    return list(torch.ops.metalrnn.rnn.default(*tensors, keep, *options))
+
+
+def backward(
+    options: Options, inputs: Inputs, kept: Inputs, grads: Inputs, needed: Sequence[bool]
+) -> list[Tensor]:
+    """The gradients of the `needed` inputs."""
+    tensors = *inputs[:FIRST_WEIGHT], list(inputs[FIRST_WEIGHT:]), list(kept), list(grads)
+    return list(torch.ops.metalrnn.rnn_backward.default(*tensors, list(needed), *options))
+
+
+def unpack(arguments: Sequence[Any]) -> tuple[Options, list[Any], Sequence[Any]]:
+    """An operator's arguments as the options, the flat inputs, and whatever lies between them."""
+    split = -len(Options._fields)
+    inputs = [*arguments[:FIRST_WEIGHT], *arguments[FIRST_WEIGHT]]
+    return Options(*arguments[split:]), inputs, arguments[FIRST_WEIGHT + 1 : split]
+
+
+@torch.library.custom_op(
+    "metalrnn::rnn", mutates_args=(), schema=f"({_INPUTS}, bool keep, {_OPTIONS}) -> Tensor[]"
+)
+def rnn(*arguments: Any) -> list[Tensor]:
+    options, inputs, (keep,) = unpack(arguments)
+    results, kept = _engine.plan(options, inputs[0].dtype, inputs[0].device).forward(inputs, keep)
+    return results + kept
+
+
+@torch.library.custom_op(
+    "metalrnn::rnn_backward",
+    mutates_args=(),
+    schema=f"({_INPUTS}, Tensor[] kept, Tensor?[] grads, bool[] needed, {_OPTIONS}) -> Tensor[]",
+)
+def rnn_backward(*arguments: Any) -> list[Tensor]:
+    options, inputs, rest = unpack(arguments)
+    return _engine.plan(options, inputs[0].dtype, inputs[0].device).backward(inputs, *rest)
+
+
+def _new_sequence(options: Options, x: Tensor, features: int) -> Tensor:
+    """A tensor with x's leading axes, laid out as the kernels write it: time-major."""
+    if options.axes == "BTF":
+        return x.new_empty((x.shape[1], x.shape[0], features)).transpose(0, 1)
+    return x.new_empty((*x.shape[:-1], features))
+
+
+@rnn.register_fake
+def _rnn_fake(*arguments: Any) -> list[Tensor]:
+    options, (x, h, c, *_), (keep,) = unpack(arguments)
+    check_shapes(options, x, h, c)
+    T, B = steps_and_rows(options.axes, x.shape)
+    features = options.directions * (options.proj_size or options.hidden_size)
+    shapes = state_shapes(options, B)
+    if keep:
+        plan = _engine.plan(options, x.dtype, x.device)
+        shapes += [(T, B, plan.device.saved_width(spec)) for spec in plan.specs]
+        shapes += [(T, B, features)] * (options.num_layers - 1)
+    y = [_new_sequence(options, x, features)] if "T" in options.axes else []
+    return y + [x.new_empty(shape) for shape in shapes]
+
+
+@rnn_backward.register_fake
+def _rnn_backward_fake(*arguments: Any) -> list[Tensor]:
+    options, (x, *others), (_, _, (need_x, *needed)) = unpack(arguments)
+    grad_x = [_new_sequence(options, x, options.input_size)] if need_x else []
+    return grad_x + [x.new_empty(t.shape) for t, need in zip(others, needed, strict=True) if need]
+
+
+def _one_by_one(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
+    """A `vmap` rule that calls the operator once for each sample."""
+
+    def sample(value: Any, axis: Any, index: int) -> Any:
+        if isinstance(axis, list):
+            return [sample(*pair, index) for pair in zip(value, axis, strict=True)]
+        return value if axis is None else value.select(axis, index)
+
+    def rule(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[list[Tensor], list[int]]:
+        calls = [operator(*sample(arguments, list(axes), i)) for i in range(info.batch_size)]
+        stacked = [torch.stack(outputs) for outputs in zip(*calls, strict=True)]
+        return stacked, [0] * len(stacked)
+
+    return rule
+
+
+rnn.register_vmap(_one_by_one(rnn))
+rnn_backward.register_vmap(_one_by_one(rnn_backward))

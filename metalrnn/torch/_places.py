@@ -1,0 +1,126 @@
+"""Where a call runs, and how tensors become that device's arrays and back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from metalrnn.backend import registry
+from metalrnn.backend.cpu.threads import HostTeam
+from metalrnn.backend.protocol import Array, Device, DType
+
+Result = TypeVar("Result")
+
+DTYPES: dict[torch.dtype, DType] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+    torch.int32: np.dtype(np.int32),
+    torch.bool: np.dtype(np.bool_),
+}
+
+_team = HostTeam(torch.get_num_threads, torch._C.__file__)
+
+
+class Place:
+    """A device that works on copies of the tensors, which travel through the host."""
+
+    # Whether `weight` gives a bare view of an address, which may be kept for later calls.
+    views_addresses = False
+
+    def __init__(self, device: Device, home: torch.device) -> None:
+        self.device = device
+        self.home = home
+
+    def array(self, tensor: Tensor) -> Array:
+        """A tensor of any strides, for reading during this call."""
+        return self.device.borrow(host_view(tensor.cpu()), DTYPES[tensor.dtype])
+
+    def weight(self, tensor: Tensor) -> Array:
+        """A contiguous tensor, which the caller keeps alive."""
+        return self.array(tensor)
+
+    def tensor(self, array: Array) -> Tensor:
+        """Take over a new array, or a view of the whole of one."""
+        return torch.from_numpy(self.device.download(array)).to(self.home)
+
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a function that launches the device's kernels."""
+        return _team.call(function, *arguments)
+
+
+class _Capsule:
+    __slots__ = ("capsule",)
+
+    def __init__(self, capsule: object) -> None:
+        self.capsule = capsule
+
+    def __dlpack__(self, **_: object) -> Any:
+        return self.capsule
+
+
+def host_view(tensor: Tensor) -> NDArray[Any]:
+    """A CPU tensor's memory. `Tensor.numpy` would forbid its owner ever to resize it again."""
+    if tensor.is_neg():  # a lazy negation, which is not in the memory
+        tensor = tensor.resolve_neg()
+    return np.from_dlpack(_Capsule(to_dlpack(tensor)))  # type: ignore[arg-type]
+
+
+class _Address:
+    """Describes a contiguous tensor to NumPy without keeping it alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "typestr": DTYPES[tensor.dtype].str,
+        }
+
+
+class _Host(Place):
+    """The CPU device on CPU tensors, in place."""
+
+    views_addresses = True
+    array = staticmethod(host_view)
+    tensor = staticmethod(torch.from_numpy)  # type: ignore[assignment]
+    run = staticmethod(_team.call)  # type: ignore[assignment]
+
+    def weight(self, tensor: Tensor) -> Array:
+        return np.asarray(_Address(tensor))
+
+
+def check_backend(backend: str | None) -> None:
+    """Refuse a backend that is not a device, or that cannot be used here."""
+    if backend is None:
+        return
+    if backend not in registry.NAMES:
+        error = ValueError if isinstance(backend, str) else TypeError
+        raise error(f"backend must be None or one of {registry.NAMES}, got {backend!r}")
+    registry.get(backend)
+
+
+@functools.cache
+def find(backend: str | None, home: torch.device) -> Place:
+    """The place for tensors that live on `home`."""
+    check_backend(backend)
+    if home.type in ("cpu", "meta") and backend in (None, "cpu"):
+        return _Host(registry.get("cpu"), home)
+    if home.type == "cuda" and backend in (None, "cuda"):
+        from metalrnn.torch import _cuda
+
+        return _cuda.open_place(home)
+    if home.type == "mps" and backend is None:
+        from metalrnn.torch import _mps
+
+        return _mps.open_place(home, torch.mps)
+    if backend is None:
+        raise RuntimeError(
+            f"there are no kernels for tensors on {home}: name a backend to copy them to, "
+            f"one of {registry.available()}"
+        )
+    return Place(registry.get(backend), home)
