@@ -71,7 +71,7 @@ class Plan:
             network.forward,
             self._sequence_axes.inward(place.array(x)),
             self._state(h, c),
-            _NO_STEPS if lengths is None and resets is None else self._steps(x, lengths, resets),
+            self._steps(x, lengths, resets, checked=False),
             None if seed is None else Dropout(options.dropout, int(seed)),
             keep,
         )
@@ -104,7 +104,7 @@ class Plan:
             network.backward,
             Saved(layer_inputs, arrays[: options.num_layers]),
             self._state(h, c),
-            self._steps(x, lengths, resets),
+            self._steps(x, lengths, resets, checked=True),
             None if seed is None else Dropout(options.dropout, int(seed)),
             None if grad_y is None else sequence.inward(place.array(grad_y)),
             self._state(*grad_final),
@@ -185,18 +185,24 @@ class Plan:
             None if h is None else inward(array(h)), None if c is None else inward(array(c))
         )
 
-    def _steps(self, x: Tensor, lengths: Tensor | None, resets: Tensor | None) -> Steps:
-        array = self.place.array
-        if lengths is not None:
-            lengths = lengths.reshape(-1)
-            # A CUDA graph cannot read values while it is captured. Kernels clamp them.
-            if not (lengths.is_cuda and torch.cuda.is_current_stream_capturing()):
-                T, B = steps_and_rows(self.options.axes, x.shape)
-                _checks.lengths(_places.host_view(lengths.cpu().long()), T, B)
-            lengths = array(lengths.to(self.home, torch.int32).contiguous())
-        if resets is not None:
-            resets = self._sequence_axes.inward(array(resets.to(self.home)))
-        return Steps(lengths, resets)
+    def _steps(
+        self, x: Tensor, lengths: Tensor | None, resets: Tensor | None, checked: bool
+    ) -> Steps:
+        if lengths is None and resets is None:
+            return _NO_STEPS
+        inward, array = self._sequence_axes.inward, self.place.array
+        return Steps(
+            None if lengths is None else self._lengths(x, lengths.reshape(-1), checked),
+            None if resets is None else inward(array(resets.to(self.home))),
+        )
+
+    def _lengths(self, x: Tensor, lengths: Tensor, checked: bool) -> Array:
+        # Reading a GPU's values stalls it, and a CUDA graph forbids that. Kernels clamp them.
+        if lengths.is_cuda and (checked or torch.cuda.is_current_stream_capturing()):
+            return self.place.array(lengths.to(self.home, torch.int32).contiguous())
+        T, B = steps_and_rows(self.options.axes, x.shape)
+        values = _checks.lengths(_places.host_view(lengths.cpu().long()), T, B)
+        return self.device.borrow(values, values.dtype)
 
 
 def _as_allocated(kept: Tensor) -> Tensor:

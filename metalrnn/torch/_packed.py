@@ -38,7 +38,7 @@ def padding_of(packed: PackedSequence) -> Padding:
         return Padding(T, B, None, None)
     taken = torch.arange(B, device="cpu") < batch_sizes[:, None]
     cells = taken.flatten().nonzero()[:, 0]
-    return Padding(T, B, taken.sum(0), cells.to(data.device))
+    return Padding(T, B, taken.sum(0), cells.to(data.device, non_blocking=data.is_cuda))
 
 
 def _checked_sizes(batch_sizes: Tensor, rows: int) -> list[int]:

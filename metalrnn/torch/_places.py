@@ -113,7 +113,7 @@ def find(backend: str | None, home: torch.device) -> Place:
     if home.type == "cuda" and backend in (None, "cuda"):
         from metalrnn.torch import _cuda
 
-        return _cuda.open_place(home)
+        return _cuda.CudaPlace(home)
     if home.type == "mps" and backend is None:
         from metalrnn.torch import _mps
 

@@ -1,0 +1,53 @@
+"""CUDA tensors: memory from torch's allocator, launches on torch's current stream."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from metalrnn.backend.errors import DeviceError
+from metalrnn.backend.gpu.array import GpuArray
+from metalrnn.backend.launchers.base import Buffer
+from metalrnn.backend.launchers.cuda import CudaLauncher
+from metalrnn.backend.protocol import DType
+from metalrnn.torch._resident import ALIGNMENT, Block, Resident
+
+
+class _Launcher(CudaLauncher):
+    """Torch reuses a freed block only on the stream that had it, so scratch needs no waiting."""
+
+    def __init__(self, home: torch.device) -> None:
+        super().__init__(home.index)
+        self._home, self._index = home, home.index
+
+    def stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
+    def allocate(self, nbytes: int) -> Block:
+        tensor = torch.empty(-(-nbytes // 4), dtype=torch.float32, device=self._home)
+        return Block(tensor, tensor.data_ptr())
+
+    def adopt(self, tensor: Tensor) -> tuple[Block, int]:
+        address = tensor.data_ptr()
+        if not address and tensor.numel():
+            raise RuntimeError("a tensor has no memory: its storage has been freed")
+        skew = address % ALIGNMENT
+        return Block(tensor, address - skew), skew // tensor.itemsize
+
+    def upload(self, data: NDArray[Any], dtype: DType) -> Buffer:
+        if torch.cuda.is_current_stream_capturing():  # each replay would read freed host memory
+            raise DeviceError("a CUDA graph cannot capture host data: put `lengths` on the GPU")
+        return super().upload(data, dtype)
+
+
+class CudaPlace(Resident):
+    views_addresses = True
+
+    def __init__(self, home: torch.device) -> None:
+        super().__init__(_Launcher(home), home)
+
+    def weight(self, tensor: Tensor) -> GpuArray:
+        array = self.array(tensor)
+        del array.buffer.tensor  # the view outlives this call, and must not keep the memory
+        return array

@@ -1,0 +1,152 @@
+"""MPS tensors, through `torch.mps.compile_shader`: no host copy, and no metalcompute."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from metalrnn.backend import registry, selfcheck
+from metalrnn.backend.errors import DeviceError
+from metalrnn.backend.launchers.metal import check_stamps
+from metalrnn.backend.protocol import DType
+from metalrnn.shaders import Shader
+from metalrnn.torch._places import Place, Result
+from metalrnn.torch._resident import ALIGNMENT, Block, Resident
+
+_MAX_UNCHECKED = 256  # launches; bounds the memory that their stamps take
+
+
+class _Program(NamedTuple):
+    shader: Shader
+    kernel: Any
+
+
+class _Unchecked(threading.local):
+    """Each thread answers for its own launches."""
+
+    def __init__(self) -> None:
+        self.launches: list[tuple[Shader, Tensor]] = []
+
+
+class MpsLauncher:
+    """Launches queue up on torch's stream. `synchronize` reads their stamps, all at once."""
+
+    name = "mps"
+    launch_seconds = 50e-6  # a guess at zeroing the stamps, encoding and committing
+    cores = 8  # as in the Metal launcher
+    is_apple = True
+
+    def __init__(self, home: torch.device, mps: Any) -> None:
+        """`mps` is the module `torch.mps`, or one that looks like it."""
+        self._home, self._mps = home, mps
+        chip = getattr(torch._C, "_mps_get_name", lambda: "Apple GPU")()
+        self.description = f"{chip} (torch {torch.__version__})"
+        self.max_buffer_bytes: int = max(2**28, mps.recommended_max_memory() // 2)
+        self._unchecked = _Unchecked()
+        self._commit = mps.Event().record
+        self._placeholder = self.allocate(0)  # torch cannot leave a slot empty
+
+    def compile(self, shader: Shader) -> _Program:
+        try:
+            kernel = getattr(self._mps.compile_shader(shader.source()), shader.entry)
+        except (RuntimeError, SyntaxError) as error:
+            message = f"device {self.name!r} cannot compile kernel {shader.name}:\n{error}"
+            raise DeviceError(message) from None
+        if (granted := kernel.max_threads_per_threadgroup) < shader.threads:
+            raise DeviceError(
+                f"kernel {shader.name} needs threadgroups of {shader.threads} threads, "
+                f"but device {self.name!r} grants {granted}"
+            )
+        return _Program(shader, kernel)
+
+    def allocate(self, nbytes: int) -> Block:
+        count = max(-(-nbytes // 4), 1)  # an empty tensor has no Metal buffer to bind
+        return Block(torch.empty(count, dtype=torch.float32, device=self._home))
+
+    def adopt(self, tensor: Tensor) -> tuple[Block, int]:
+        """Torch binds a tensor at its storage offset, so step back to an aligned one."""
+        offset = int(tensor.storage_offset())
+        skew = offset % (ALIGNMENT // tensor.itemsize) if tensor.numel() else 0
+        return Block(tensor.detach().as_strided((1,), (1,), offset - skew) if skew else tensor), skew
+
+    def upload(self, data: NDArray[Any], dtype: DType) -> Block:
+        host = np.zeros(max(-(-data.size * dtype.itemsize // 4), 1), np.int32)
+        np.ndarray(data.shape, dtype, host)[...] = data
+        return Block(torch.from_numpy(host).to(self._home).view(torch.float32))
+
+    def launch(
+        self, program: _Program, groups: int, params: bytes, buffers: Sequence[Block | None]
+    ) -> None:
+        shader, kernel = program
+        stamps = torch.zeros(1 + groups, dtype=torch.int32, device=self._home)
+        try:
+            kernel(
+                np.frombuffer(params, np.int32).tolist(),  # floats too travel as their bits
+                stamps,
+                *[(block or self._placeholder).tensor for block in buffers],
+                threads=groups * shader.threads,  # whole groups: torch would cut the last one short
+                group_size=shader.threads,
+                arg_casts={0: "int32"},  # else each field would become an int64
+            )
+            # Torch gathers launches in one command buffer, which macOS kills if it runs long.
+            self._commit()
+        except RuntimeError as error:
+            message = f"kernel {shader.name} failed on device {self.name!r}: {error}"
+            raise DeviceError(message) from None
+        self._unchecked.launches.append((shader, stamps))
+        if len(self._unchecked.launches) >= _MAX_UNCHECKED:
+            self.synchronize()
+
+    def launch_each(
+        self,
+        program: _Program,
+        launches: Iterable[tuple[int, bytes]],
+        buffers: Sequence[Block | None],
+    ) -> None:
+        for groups, params in launches:
+            self.launch(program, groups, params, buffers)
+
+    def read(self, buffer: Block, start: int, nbytes: int) -> NDArray[np.uint8]:
+        self.synchronize()
+        data = buffer.tensor.view(torch.uint8)[start : start + nbytes]
+        return data.to("cpu", copy=True).numpy()
+
+    def synchronize(self) -> None:
+        launches, self._unchecked.launches = self._unchecked.launches, []
+        if not launches:
+            return
+        stamps = torch.cat([own for _, own in launches]).cpu().numpy().view(np.uint32)
+        for shader, own in launches:
+            check_stamps(self.name, shader, stamps[: len(own)])
+            stamps = stamps[len(own) :]
+
+
+class _MpsPlace(Resident):
+    def __init__(self, launcher: MpsLauncher, home: torch.device) -> None:
+        super().__init__(launcher, home)
+        self._synchronize = launcher.synchronize
+
+    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Waits for the pass, so that a launch that the GPU dropped raises in the call it spoilt."""
+        try:
+            return function(*arguments)
+        finally:
+            self._synchronize()
+
+
+def open_place(home: torch.device, mps: Any) -> Place:
+    """The GPU once it has passed the self-check. Else the CPU, with a warning."""
+    with _disable_current_modes():  # the first call may come from a tracer, with fake tensors
+        place = _MpsPlace(MpsLauncher(home, mps), home)
+        cause = selfcheck.failure(place.device)
+    if cause is None:
+        return place
+    message = f"device 'mps' failed its self-check, so its tensors will go to the CPU: {cause}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return Place(registry.get("cpu"), home)

@@ -1,0 +1,56 @@
+"""Shaders on tensors that already live on a GPU: torch's memory serves as the launcher's."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from metalrnn.backend.gpu.array import GpuArray
+from metalrnn.backend.gpu.device import GpuDevice
+from metalrnn.backend.gpu.runtime import MAX_ELEMENTS
+from metalrnn.backend.launchers.base import Launcher
+from metalrnn.backend.layout import Layout
+from metalrnn.torch._places import DTYPES, Place
+
+ALIGNMENT = 16  # bytes: shaders load four floats at once wherever an offset allows it
+
+
+class Block:
+    """A launcher's buffer. It starts where `tensor` does, or on CUDA at `address`."""
+
+    __slots__ = ("address", "tensor")
+
+    def __init__(self, tensor: Tensor, address: int = 0) -> None:
+        self.tensor, self.address = tensor, address
+
+
+class TensorLauncher(Launcher, Protocol):
+    """A launcher whose `allocate` gives a `Block` of a float32 tensor."""
+
+    def adopt(self, tensor: Tensor) -> tuple[Block, int]:
+        """An aligned buffer over a tensor's memory, and the offset of its first element there."""
+
+
+class Resident(Place):
+    def __init__(self, launcher: TensorLauncher, home: torch.device) -> None:
+        super().__init__(GpuDevice(launcher), home)
+        self._adopt = launcher.adopt
+
+    def array(self, tensor: Tensor) -> GpuArray:
+        if tensor.is_neg() or not (tensor.is_contiguous() or _is_addressable(tensor)):
+            tensor = tensor.resolve_neg().contiguous()
+        block, offset = self._adopt(tensor)
+        layout = Layout(tuple(tensor.shape), tensor.stride(), offset)
+        return GpuArray(block, DTYPES[tensor.dtype], layout)
+
+    def tensor(self, array: GpuArray) -> Tensor:
+        # In place, because autograd forbids in-place edits of a result that is a view.
+        owner: Tensor = array.buffer.tensor
+        return owner.as_strided_(*array.layout)
+
+
+def _is_addressable(tensor: Tensor) -> bool:
+    """A small view of a huge tensor can reach past the shaders' 32-bit addresses."""
+    strides = tensor.stride()
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    return max(reach, *strides) < MAX_ELEMENTS - ALIGNMENT
