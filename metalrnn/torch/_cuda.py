@@ -1,16 +1,13 @@
 """CUDA tensors: memory from torch's allocator, launches on torch's current stream."""
 
-from typing import Any
-
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.gpu.array import GpuArray
-from metalrnn.backend.launchers.base import Buffer
 from metalrnn.backend.launchers.cuda import CudaLauncher
-from metalrnn.backend.protocol import DType
+from metalrnn.torch import _indices
 from metalrnn.torch._resident import ALIGNMENT, Block, Resident
 
 
@@ -35,11 +32,6 @@ class _Launcher(CudaLauncher):
         skew = address % ALIGNMENT
         return Block(tensor, address - skew), skew // tensor.itemsize
 
-    def upload(self, data: NDArray[Any], dtype: DType) -> Buffer:
-        if torch.cuda.is_current_stream_capturing():  # each replay would read freed host memory
-            raise DeviceError("a CUDA graph cannot capture host data: put `lengths` on the GPU")
-        return super().upload(data, dtype)
-
 
 class CudaPlace(Resident):
     views_addresses = True
@@ -51,3 +43,6 @@ class CudaPlace(Resident):
         array = self.array(tensor)
         del array.buffer.tensor  # the view outlives this call, and must not keep the memory
         return array
+
+    def lengths(self, values: NDArray[np.int32]) -> GpuArray:
+        return self.array(_indices.send(torch.from_numpy(values), self.home))

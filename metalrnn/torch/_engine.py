@@ -202,7 +202,7 @@ class Plan:
             return self.place.array(lengths.to(self.home, torch.int32).contiguous())
         T, B = steps_and_rows(self.options.axes, x.shape)
         values = _checks.lengths(_places.host_view(lengths.cpu().long()), T, B)
-        return self.device.borrow(values, values.dtype)
+        return self.place.lengths(values) if B else None
 
 
 def _as_allocated(kept: Tensor) -> Tensor:

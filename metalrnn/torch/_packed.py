@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from metalrnn.torch import _indices
+
 
 class Padding(NamedTuple):
     """Where the rows of a packed sequence lie in a (T, B) grid, longest sequence first."""
@@ -38,7 +40,7 @@ def padding_of(packed: PackedSequence) -> Padding:
         return Padding(T, B, None, None)
     taken = torch.arange(B, device="cpu") < batch_sizes[:, None]
     cells = taken.flatten().nonzero()[:, 0]
-    return Padding(T, B, taken.sum(0), cells.to(data.device, non_blocking=data.is_cuda))
+    return Padding(T, B, taken.sum(0), _indices.send(cells, data.device))
 
 
 def _checked_sizes(batch_sizes: Tensor, rows: int) -> list[int]:

@@ -44,6 +44,9 @@ class Place:
         """A contiguous tensor, which the caller keeps alive."""
         return self.array(tensor)
 
+    def lengths(self, values: NDArray[np.int32]) -> Array:
+        return self.device.borrow(values, values.dtype)
+
     def tensor(self, array: Array) -> Tensor:
         """Take over a new array, or a view of the whole of one."""
         return torch.from_numpy(self.device.download(array)).to(self.home)
