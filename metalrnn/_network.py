@@ -38,9 +38,18 @@ class Network(NamedTuple):
     layers: Sequence[Layer]
 
     def forward(
-        self, x: Array, initial: State, steps: Steps, dropout: Dropout | None, training: bool
+        self,
+        x: Array,
+        initial: State,
+        steps: Steps,
+        dropout: Dropout | None,
+        training: bool,
+        tidy: bool = False,
     ) -> tuple[Array, State, Saved | None]:
-        """The output, the final state and, in training, what `backward` needs."""
+        """The output, the final state and, in training, what `backward` needs.
+
+        Kernels leave garbage in the parts of that which they will not read. `tidy` zeroes them.
+        """
         device = self.device
         T, B, _ = x.shape
         final = self._new_state(B)
@@ -50,6 +59,8 @@ class Network(NamedTuple):
             activations = None
             if saved is not None:
                 activations = device.empty((T, B, device.saved_width(spec)), spec.dtype)
+                if tidy:
+                    device.fill(activations, 0.0)
                 saved.inputs.append(x)
                 saved.activations.append(activations)
             if T and B:

@@ -55,7 +55,9 @@ def _torch_class(cls: type) -> type[nn.Module] | None:
 def _obstacle(module: nn.Module) -> str | None:
     """Why a recurrent module cannot be converted. None also for a module of any other kind."""
     if isinstance(module, torch.jit.ScriptModule):
-        is_recurrent = module._get_name() in [theirs.__name__ for theirs in _OURS]
+        is_recurrent = getattr(module, "original_name", None) in [
+            theirs.__name__ for theirs in _OURS
+        ]
         return "TorchScript has compiled it" if is_recurrent else None
     theirs = _torch_class(type(module))
     if theirs is None or isinstance(module, Recurrent):

@@ -60,7 +60,9 @@ class Plan:
         self._state_shapes: dict[tuple[torch.Size, bool], list[tuple[int, ...]]] = {}
         self._networks: dict[tuple[int, ...], Network] = {}
 
-    def forward(self, inputs: Inputs, keep: bool) -> tuple[list[Tensor], list[Tensor]]:
+    def forward(
+        self, inputs: Inputs, keep: bool, tidy: bool = False
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Those of y, h and c that the module has; and, if asked, what `backward` needs."""
         x, h, c, lengths, resets, seed, *weights = inputs
         assert x is not None
@@ -74,6 +76,7 @@ class Plan:
             self._steps(x, lengths, resets, checked=False),
             None if seed is None else Dropout(options.dropout, int(seed)),
             keep,
+            tidy,
         )
         tensor, outward = place.tensor, self._state_axes.outward
         results = [tensor(self._sequence_axes.outward(y))] if "T" in options.axes else []

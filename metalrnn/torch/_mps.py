@@ -73,7 +73,9 @@ class MpsLauncher:
         """Torch binds a tensor at its storage offset, so step back to an aligned one."""
         offset = int(tensor.storage_offset())
         skew = offset % (ALIGNMENT // tensor.itemsize) if tensor.numel() else 0
-        return Block(tensor.detach().as_strided((1,), (1,), offset - skew) if skew else tensor), skew
+        return Block(
+            tensor.detach().as_strided((1,), (1,), offset - skew) if skew else tensor
+        ), skew
 
     def upload(self, data: NDArray[Any], dtype: DType) -> Block:
         host = np.zeros(max(-(-data.size * dtype.itemsize // 4), 1), np.int32)

@@ -52,7 +52,8 @@ def unpack(arguments: Sequence[Any]) -> tuple[Options, list[Any], Sequence[Any]]
 )
 def rnn(*arguments: Any) -> list[Tensor]:
     options, inputs, (keep,) = unpack(arguments)
-    results, kept = _engine.plan(options, inputs[0].dtype, inputs[0].device).forward(inputs, keep)
+    plan = _engine.plan(options, inputs[0].dtype, inputs[0].device)
+    results, kept = plan.forward(inputs, keep, tidy=True)  # an operator must be a pure function
     return results + kept
 
 

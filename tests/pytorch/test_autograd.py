@@ -205,7 +205,9 @@ def test_checkpointing_repeats_the_dropout_mask(reentrant, target):
     def gradients(wrap):
         torch.manual_seed(5)
         lstm = target.convert(nn.LSTM(I, H, 2, dropout=0.5))
-        return observe(lstm, lambda m, draw: wrap(lambda x: m(x)[0], draw(T, B, I)), home=target.home)
+        return observe(
+            lstm, lambda m, draw: wrap(lambda x: m(x)[0], draw(T, B, I)), home=target.home
+        )
 
     got = gradients(lambda function, x: checkpoint(function, x, use_reentrant=reentrant))
     assert_tensors_close(got, gradients(lambda function, x: function(x)))

@@ -35,7 +35,6 @@ def refuses(error, message, module, *args, **kwargs):
         (nn.LSTM, (x[:, 0], (h, h))),
         (nn.GRU, (x, h[0])),
         (nn.GRU, (x[:, 0], h)),
-        (nn.LSTM, (PackedSequence(rows[None], sizes),)),
         (nn.LSTMCell, (x,)),
         (nn.LSTMCell, (x[0], (h[0], h))),
         (nn.LSTMCell, (x[0], (h[0], h[0, :, 1:]))),
@@ -90,6 +89,7 @@ def test_wrong_lengths_or_resets(keywords, error, message):
     ("packed", "message"),
     [
         (pack_padded_sequence(torch.ones(4, 2, I), [6, 4]), "add up to its 8 rows of data, got 10"),
+        (PackedSequence(rows[None], sizes), "input must have 2 dimensions, got 3"),
         (PackedSequence(rows, sizes[:2]), "add up to its 6 rows"),
         (PackedSequence(rows, sizes.flip(0)), "never rise"),
         (PackedSequence(rows, torch.tensor([4, 3, -1])), "must be positive"),

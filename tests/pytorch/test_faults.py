@@ -118,11 +118,12 @@ def test_a_state_for_one_row_is_refused_for_a_larger_batch(target):
 def test_memory_levels_off_over_many_calls_and_shapes():
     lstm, process = mt.LSTM(4, 6), psutil.Process()
 
-    def resident_after(lengths):
-        for steps in lengths:
-            lstm(torch.ones(steps, 1, 4))[0].sum().backward()
+    def resident_after(shapes):
+        for steps, rows in shapes:
+            lstm(torch.ones(steps, rows, 4))[0].sum().backward()
         gc.collect()
         return process.memory_info().rss
 
-    before = resident_after(range(2000, 0, -4))
-    assert resident_after([*range(1, 2001), *[20] * 3000]) - before < 4 * 2**20
+    shapes = [(steps, rows) for steps in range(1, 101) for rows in range(1, 21)]
+    before = resident_after(shapes[::-4])
+    assert resident_after(shapes + [(3, 2)] * 3000) - before < 4 * 2**20
