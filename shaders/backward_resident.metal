@@ -1,4 +1,4 @@
-// The backward time loop with the weights and the state's gradient in registers: one barrier a step.
+// The backward time loop with the weights and the gradient in registers: one barrier a step.
 #include "launch.h"
 #include "backward.h"
 #include "resident.h"
@@ -22,10 +22,10 @@ inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint j, device
 // exchange a thread keeps the half that has its own unit, and sends the other.
 inline float own_sum(float4 part, uint j) {
     const bool upper = (j & 2) != 0, odd = (j & 1) != 0;
-    const ushort two_units = 2 * MR_LANES, one_unit = MR_LANES;
-    const float a = (upper ? part.z : part.x) + simd_shuffle_xor(upper ? part.x : part.z, two_units);
-    const float b = (upper ? part.w : part.y) + simd_shuffle_xor(upper ? part.y : part.w, two_units);
-    return unit_sum((odd ? b : a) + simd_shuffle_xor(odd ? a : b, one_unit));
+    const ushort pair = 2 * MR_LANES, unit = MR_LANES;
+    const float a = (upper ? part.z : part.x) + simd_shuffle_xor(upper ? part.x : part.z, pair);
+    const float b = (upper ? part.w : part.y) + simd_shuffle_xor(upper ? part.y : part.w, pair);
+    return unit_sum((odd ? b : a) + simd_shuffle_xor(odd ? a : b, unit));
 }
 
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
@@ -38,7 +38,7 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
                               device const float* grad_y [[buffer(6)]],    // (T, B, D*H)
                               device const float* grad_h_n [[buffer(7)]],  // (D, B, H)
                               device const float* grad_c_n [[buffer(8)]],
-                              device float* grad_h0 [[buffer(9)]],  // (D, B, H), also between launches
+                              device float* grad_h0 [[buffer(9)]],  // (D, B, H): also the carry
                               device float* grad_c0 [[buffer(10)]],
                               device float4* grads [[buffer(11)]],  // (T, B, D, H): of the slots
                               uint tid [[thread_position_in_threadgroup]],
@@ -70,7 +70,9 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
 #pragma unroll
     for (uint i = 0; i < MR_AHEAD; i++) {
         inputs[i] = Inputs{float4(0.0f), 0.0f, 0.0f, 0};
-        if (owns && i < left) inputs[i] = load_inputs(p, q, t + i * onward, j, saved, grad_y, resets);
+        if (owns && i < left) {
+            inputs[i] = load_inputs(p, q, t + i * onward, j, saved, grad_y, resets);
+        }
     }
 
     for (uint side = 0; left > 0;) {

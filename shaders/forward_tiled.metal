@@ -88,7 +88,7 @@ inline Product product_of(Sizes n, Tile tile, uint step, bool projecting,
 kernel void forward_tiled(constant Params& p [[buffer(0)]],
                           device uint* stamps [[buffer(1)]],
                           device const float4* packed [[buffer(2)]],
-                          device float4* slots [[buffer(3)]],  // from rnn_inputs; `saved` in training
+                          device float4* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
                           device const int* lengths [[buffer(4)]],   // (B,)
                           device const uchar* resets [[buffer(5)]],  // (T, B)
                           device const float* h0 [[buffer(6)]],      // (D, B, P)
@@ -119,7 +119,8 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
             // A quad is one unit's slots, or four elements of the projection.
             const uint per_quad = projecting ? 4 : 1, results = per_quad * band.quads;
             for (uint i = tid; i < tile.rows * results; i += MR_THREADS) {
-                const uint r = i / results, column = i % results, j = per_quad * band.first + column;
+                const uint r = i / results, column = i % results;
+                const uint j = per_quad * band.first + column;
                 const Sequence q = sequence_of(n, p.steps, lengths, tile.first_row + r, tile.d);
                 const bool reset = is_reset(q, p.steps, resets, t);
                 if (!projecting && j < n.H) {

@@ -11,7 +11,9 @@ struct Packing {
 };
 
 // In quads: where a direction's W_hh starts, and its W_hr.
-inline uint packed_hh(Sizes n, uint d) { return d * (4 + n.projects) * (n.padded_H * n.padded_P / 4); }
+inline uint packed_hh(Sizes n, uint d) {
+    return d * (4 + n.projects) * (n.padded_H * n.padded_P / 4);
+}
 
 inline uint packed_hr(Sizes n, uint d) { return packed_hh(n, d) + n.padded_H * n.padded_P; }
 

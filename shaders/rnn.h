@@ -31,7 +31,7 @@ struct Sequence {
 };
 
 inline Sequence sequence_of(Sizes n, Steps steps, device const int* lengths, uint b, uint d) {
-    const uint length = steps.lengths < 0 ? n.T : min(uint(max(lengths[steps.lengths + b], 0)), n.T);
+    const uint length = steps.lengths < 0 ? n.T : clamp(lengths[steps.lengths + b], 0, int(n.T));
     return Sequence{b, d, length, steps.resets.offset < 0 ? 0 : length};
 }
 

@@ -1,9 +1,9 @@
 // All the products that follow the backward time loop, in one launch.
 //
 // The first groups compute the parameters' gradients, which are sums over all T*B rows. The rows
-// come in blocks, dealt out in rounds to `splits` partial sums, which sum_splits adds up. That fills
-// the GPU without atomics, and three short levels of sums stay accurate where one long one would not.
-// Any other groups compute grad_x.
+// come in blocks, dealt out in rounds to `splits` partial sums, which sum_splits adds up. That
+// fills the GPU without atomics, and three short levels of sums stay accurate where one long sum
+// would not. Any other groups compute grad_x.
 #include "launch.h"
 #include "gemm.h"
 #include "rnn.h"
@@ -48,7 +48,8 @@ inline Matrix without_padding(Matrix m, constant Params& p, device const int* le
 inline void sum_columns(constant Params& p, Matrix m, uint split, uint column, device float* sums) {
     if (column >= m.columns) return;
     for (uint round = p.cut.first; round < p.cut.last; round++) {
-        const uint first = (round * p.splits + split) * p.block, last = min(first + p.block, m.rows);
+        const uint first = (round * p.splits + split) * p.block;
+        const uint last = min(first + p.block, m.rows);
         float sum = 0.0f;
 #pragma unroll 16
         for (uint r = first; r < last; r++) sum += m.data[address_of(m.view, r, 0, column)];
@@ -62,7 +63,8 @@ inline void sum_products(constant Params& p, Matrix a, Matrix b, uint split, uin
     const uint across = ceil_div(b.columns, MR_TILE_N);
     const uint m0 = tile / across * MR_TILE_M, n0 = tile % across * MR_TILE_N;
     for (uint round = p.cut.first; round < p.cut.last; round++) {
-        const uint first = (round * p.splits + split) * p.block, last = min(first + p.block, a.rows);
+        const uint first = (round * p.splits + split) * p.block;
+        const uint last = min(first + p.block, a.rows);
         Sums sums = zero_sums();
         multiply_tile<OVER_ROWS, OVER_ROWS>(sums, a, b, m0, n0, first, last, shared, tid);
 #pragma unroll

@@ -57,7 +57,8 @@ kernel void rnn_inputs(constant Params& p [[buffer(0)]],
         const Matrix inputs = strided_matrix(x, window, steps, n.B, n.I);
         const Matrix weights = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, INPUT_GAP);
         Sums sums = zero_sums();
-        multiply_tile<OVER_COLUMNS, OVER_COLUMNS>(sums, inputs, weights, m0, n0, 0, n.I, shared, tid);
+        multiply_tile<OVER_COLUMNS, OVER_COLUMNS>(sums, inputs, weights, m0, n0, 0, n.I, shared,
+                                                  tid);
 
 #pragma unroll
         for (uint own = 0; own < OWN_QUADS; own++) {

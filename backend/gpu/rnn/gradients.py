@@ -45,9 +45,8 @@ class GradientsPlan(NamedTuple):
 def seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> float:
     """The estimated time for all gradients."""
     split = _split(hardware, gemm, spec, rows)
-    return split.rounds * _round_seconds(hardware, gemm, spec, split) + _x_seconds(
-        hardware, gemm, spec, rows
-    )
+    summing = split.rounds * _round_seconds(hardware, gemm, spec, split)
+    return summing + _x_seconds(hardware, gemm, spec, rows)
 
 
 def plan(
@@ -65,10 +64,10 @@ def plan(
     x_tiles = gemm.tiles(rows, spec.input_size) if wanted.x else 0
     products = _products(hardware, gemm, spec, rows, split, summing, x_tiles)
     params = pack(summing + x_tiles, split.block, split.splits, 0, *accumulate(jobs), *first_sum)
-    split_size = spec.directions * first_sum[-1]
+    size = spec.directions * first_sum[-1]
     groups, outputs = _outputs(spec, wanted, first_sum)
-    sum_params = pack(split.splits, split_size) + outputs
-    return GradientsPlan(products, params, split.splits * split_size, groups, sum_params)
+    sum_params = pack(split.splits, size) + outputs
+    return GradientsPlan(products, params, split.splits * size, groups, sum_params)
 
 
 def split_size(spec: LayerSpec) -> int:

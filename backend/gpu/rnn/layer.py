@@ -54,7 +54,7 @@ class GpuLayer:
 
         steps_params, lengths, resets = _steps(steps)
         (h0, c0), (h_n, c_n) = initial, final
-        outputs = _INTS[3](y.layout.offset, h_n.layout.offset, c_n.layout.offset if c_n else 0)  # type: ignore[union-attr]
+        outputs = _INTS[3](y.layout.offset, _offset(h_n), _offset(c_n))
         loop_params = steps_params + _view(h0) + _view(c0) + outputs
         loop_buffers = [packed, slots, lengths, resets, *_buffers(h0, c0, y, h_n, c_n)]
         if plan.vectors_bytes:
@@ -117,12 +117,16 @@ class GpuLayer:
         buffers = [h.buffer if h else allocate(nbytes), c.buffer if c else None]
         if c is None and spec.cell == "lstm":
             buffers[1] = allocate(nbytes)
-        return _INTS[2](h.layout.offset if h else 0, c.layout.offset if c else 0), buffers
+        return _INTS[2](_offset(h), _offset(c)), buffers
 
 
 def _view(array: GpuArray | None) -> bytes:
     """A `View3`."""
     return _NO_VIEW if array is None else _INTS[4](array.layout.offset, *array.layout.strides)
+
+
+def _offset(array: GpuArray | None) -> int:
+    return 0 if array is None else array.layout.offset
 
 
 def _buffers(*arrays: GpuArray | None) -> list[Buffer | None]:

@@ -58,20 +58,26 @@ class Loop(NamedTuple):
     padded_P: int
     parts: int  # as in pack.h
     step_seconds: float  # on the GPU
+    may_spill: bool = False  # registers: then only a timing should choose it
 
     @property
     def portable(self) -> bool:
         return not self.resident
 
     def seconds(self, hardware: Hardware, spec: LayerSpec, T: int) -> float:
-        if not self.spread:
-            return hardware.launch_seconds + T * self.step_seconds
-        launches = 1 + T * (2 if spec.proj_size else 1)
-        return launches * hardware.launch_seconds + T * self.step_seconds
+        launches = 1 + T * phases(spec) if self.spread else 1
+        caution = 8 if self.may_spill else 1
+        return launches * hardware.launch_seconds + caution * T * self.step_seconds
+
+
+def phases(spec: LayerSpec) -> int:
+    """The products in a step, each of which needs all of the one before."""
+    return 2 if spec.proj_size else 1
 
 
 def shaders(which: Pass, cell: Cell) -> list[Shader]:
-    return [_shader(which, cell, shape) for shape in (*TILED, *RESIDENT)]
+    shapes: list[Tiled | Resident] = [*TILED, *RESIDENT]
+    return [_shader(which, cell, shape) for shape in shapes]
 
 
 def problem(which: Pass, spec: LayerSpec, B: int) -> str:
@@ -106,11 +112,10 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
     streamed = 4 * 4 * H * max(0, H - kept_depth)
     seconds = max(hardware.seconds(groups, work, 0), 0.7 * hardware.latency)
     seconds += hardware.seconds(groups, 0, streamed, repeated=True)
-    if hardware.is_apple and (shape.kept > 16 or threads > 256):
-        seconds *= 8  # it may spill registers there: only a timing should choose it
+    may_spill = hardware.is_apple and (shape.kept > 16 or threads > 256)
     parts = shape.lanes * (1 if which == "forward" else 4)
     shader = _shader(which, spec.cell, shape)
-    return Loop(shader, True, False, groups, 1, shape.size, shape.size, parts, seconds)
+    return Loop(shader, True, False, groups, 1, shape.size, shape.size, parts, seconds, may_spill)
 
 
 def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tiled) -> Loop:
@@ -122,16 +127,11 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
         # Bands of a power of two quads keep the loads aligned.
         quads = size_class(math.ceil(width * tiles / (FILL * hardware.cores)))
         slices = ceil_div(width, min(max(quads, 2), TILED_THREADS))
-    phases = 2 if spec.proj_size else 1
-    weights = (3 + phases) * H * P / slices
-    groups = tiles * slices
-    busy = hardware.seconds(
-        groups, weights * (6 + 1.85 * shape.rows), 4 * weights, not shape.spread
-    )
-    waiting = hardware.latency * 4 * weights / _BYTES_IN_FLIGHT
-    seconds = max(busy, waiting) + 3 * phases * hardware.latency * ceil_div(
-        groups, 2 * hardware.cores
-    )
+    groups, weights = tiles * slices, (3 + phases(spec)) * H * P / slices
+    work = weights * (6 + 1.85 * shape.rows)
+    busy = hardware.seconds(groups, work, 4 * weights, repeated=not shape.spread)
+    seconds = max(busy, hardware.latency * 4 * weights / _BYTES_IN_FLIGHT)
+    seconds += 3 * phases(spec) * hardware.latency * ceil_div(groups, 2 * hardware.cores)
     padded = round_up(H, 32), round_up(P, 32)  # rows start on a cache line
     shader = _shader(which, spec.cell, shape)
     return Loop(shader, False, shape.spread, groups, slices, *padded, 1, seconds)

@@ -69,7 +69,8 @@ class Planner(NamedTuple):
             inputs = job(product.shader, range(groups), seconds)
             trips = range(first, last)
             if not loop.resident:  # its trips are phases, of which the first takes in the state
-                trips = range(first and 1 + first * _phases(spec), 1 + last * _phases(spec))
+                phases = loops.phases(spec)
+                trips = range(1 + first * phases if first else 0, 1 + last * phases)
             windows.append(
                 Window(inputs, layer + steps, _loop_job(spec, loop, trips), loop_params + steps)
             )
@@ -87,7 +88,7 @@ class Planner(NamedTuple):
         product = self._gemm("rnn_gradients", spec, T * B, gradients.seconds)
         products = gradients.plan(self.runtime.hardware, product, spec, T * B, wanted)
         layer, planes = sizes.sizes_struct(spec, T, B, loop), sizes.planes_struct(spec, T, B, True)
-        trips = range(T if loop.resident else T * _phases(spec) + 1)
+        trips = range(T if loop.resident else T * loops.phases(spec) + 1)
         return BackwardPlan(
             sizes=layer,
             parts=pack(loop.parts),
@@ -133,15 +134,11 @@ def inputs_seconds(hardware: Hardware, product: Gemm, spec: LayerSpec, rows: int
     return product.seconds(hardware, tiles, spec.input_size)
 
 
-def _phases(spec: LayerSpec) -> int:
-    return 2 if spec.proj_size else 1
-
-
 def _window_length(spec: LayerSpec, T: int, B: int) -> int:
     longest = max(1, sizes.MAX_WINDOW // (B * sizes.slots_width(spec)))
     return ceil_div(T, max(ceil_div(T, longest), 2 if SHORT_LAUNCHES in preferred() else 1))
 
 
 def _loop_job(spec: LayerSpec, loop: Loop, trips: range) -> Job:
-    seconds = loop.step_seconds / _phases(spec)
+    seconds = loop.step_seconds / loops.phases(spec)
     return job(loop.shader, range(loop.groups), seconds, trips, one_trip_each=loop.spread)

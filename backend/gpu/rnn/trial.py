@@ -49,7 +49,8 @@ class Trial:
         self._layer.forward(*self._call, *self._outputs, self._saved)
 
     def backward(self) -> None:
-        self._layer.backward(*self._call, self._saved, *self._incoming, *self._gradients)
+        (x, initial, steps), (grad_y, grad_final) = self._call, self._incoming
+        self._layer.backward(x, initial, steps, self._saved, grad_y, grad_final, *self._gradients)
 
     def results(self) -> list[NDArray[Any]]:
         (y, final), (grad_x, grad_initial, grad_weights) = self._outputs, self._gradients
