@@ -1,0 +1,134 @@
+"""What a case is: calls that one process makes, in order. Data only.
+
+The fields are those of a case file, a released format: a field's meaning and default never change.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+# How an argument lies in memory: one of `arrays.VIEWS`, and the axis that it applies to.
+View: TypeAlias = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """One call of an LSTM or a GRU."""
+
+    kind: Literal["lstm", "gru"] = "lstm"
+    steps: int = 1
+    batch: int = 1
+    input_size: int = 1
+    hidden_size: int = 1
+    num_layers: int = 1
+    bias: bool = True
+    batch_first: bool = False
+    dropout: float = 0.0
+    bidirectional: bool = False
+    proj_size: int = 0
+    dtype: str = "float32"
+    mode: str = "inference"  # or "training", or "eval": a backward pass without dropout
+    unbatched: bool = False
+    state: bool = False
+    gradients: tuple[str, ...] = ()  # of "grad_y", "grad_h" and "grad_c"
+    lengths: tuple[int, ...] | None = None
+    resets: tuple[tuple[int, int], ...] | None = None  # the (t, b) that are true
+    nan_padding: bool = False
+    nan_at: tuple[int, int] | None = None  # a (t, b) where x has a NaN
+    late_backward: bool = False  # the backward pass waits for the next call's forward pass
+    container: str = "array"  # or "tensor", "bounded batch", "bounded time"
+    seed: int = 0
+    weight_seed: int = 0
+    dropout_seed: int = 0
+    scales: dict[str, float] = field(default_factory=dict)
+    views: dict[str, View] = field(default_factory=dict)
+    prefer: tuple[str, ...] = ()
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def output_size(self) -> int:
+        return self.proj_size or self.hidden_size
+
+    @property
+    def drops(self) -> bool:
+        return self.mode == "training" and self.num_layers > 1 and self.dropout > 0
+
+    @property
+    def work(self) -> int:
+        """Roughly the multiplications of a forward pass, or the weights if there are no steps."""
+        widest = max(self.input_size, self.directions * self.output_size)
+        weights = self.num_layers * self.directions * 4 * self.hidden_size
+        return max(self.steps, 1) * max(self.batch, 1) * weights * (widest + self.hidden_size)
+
+    def constructor(self) -> dict[str, Any]:
+        """The arguments of `torch.nn.LSTM` or `torch.nn.GRU`, after the two sizes."""
+        names = ["num_layers", "bias", "batch_first", "dropout", "bidirectional"]
+        if self.kind == "lstm":
+            names.append("proj_size")
+        return {name: getattr(self, name) for name in names}
+
+    def changed_options(self) -> dict[str, Any]:
+        """Those of `constructor` that are not at their defaults."""
+        return {k: v for k, v in self.constructor().items() if v != getattr(Recurrent, k)}
+
+
+@dataclass(frozen=True)
+class Gates:
+    """One call of `lstm_gates`, and one of its backward."""
+
+    kind: Literal["gates"] = "gates"
+    shape: tuple[int, ...] = (1,)  # of c
+    dtype: str = "float32"
+    gradients: tuple[str, ...] = ()  # of "grad_h" and "grad_c"
+    container: str = "array"  # or "tensor"
+    seed: int = 0
+    scales: dict[str, float] = field(default_factory=dict)
+    views: dict[str, View] = field(default_factory=dict)
+    prefer: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation of a program. Its result is numbered as the step is."""
+
+    op: str  # a key of `operations.OPERATIONS`
+    inputs: tuple[int, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Operations on tensors."""
+
+    kind: Literal["program"] = "program"
+    steps: tuple[Step, ...] = ()
+    prefer: tuple[str, ...] = ()
+
+    def without(self, number: int) -> "Program | None":
+        """The program less one step, unless that is the only one or another uses its result."""
+        if len(self.steps) == 1 or any(number in step.inputs for step in self.steps):
+            return None
+        kept = (*self.steps[:number], *self.steps[number + 1 :])
+        steps = (replace(s, inputs=tuple(n - (n > number) for n in s.inputs)) for s in kept)
+        return replace(self, steps=tuple(steps))
+
+
+Call: TypeAlias = Recurrent | Gates | Program
+Case: TypeAlias = tuple[Call, ...]
+
+
+def in_float32(case: Case) -> Case:
+    """The case for a device without float64."""
+
+    def narrowed(step: Step) -> Step:
+        is_wide = step.options.get("dtype") == "float64"
+        return replace(step, options=step.options | {"dtype": "float32"}) if is_wide else step
+
+    return tuple(
+        replace(call, steps=tuple(map(narrowed, call.steps)))
+        if isinstance(call, Program)
+        else replace(call, dtype="float32")
+        for call in case
+    )

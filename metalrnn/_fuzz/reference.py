@@ -1,0 +1,107 @@
+"""What a recurrent call should give, and how close to it a target must come."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from metalrnn import refimpl
+from metalrnn._fuzz import compare
+from metalrnn._fuzz.arrays import Array, integers
+from metalrnn._fuzz.case import Recurrent
+from metalrnn._fuzz.targets import Results
+from metalrnn.backend.accuracy import TOLERANCE
+
+# On an ill-conditioned case a target may be this many times as far off as a plain float32 run.
+_SLACK = 8
+# One run can be lucky in its rounding, so it is repeated with the weights moved by one ulp.
+_PLAIN_RUNS = 4
+
+_WITH_ROWS = ("x", "y", "h", "c", "h0", "c0", "resets")
+
+
+class Reference:
+    def __init__(
+        self, call: Recurrent, weights: dict[str, Array], inputs: dict[str, Array]
+    ) -> None:
+        self._call, self._weights, self._inputs = call, weights, inputs
+        self.want = self._run(weights, "float64")
+
+    def judge(self, got: Results, expected: list[str]) -> None:
+        """Raise `Wrong` for the first result that is off, or missing from the expected ones."""
+        for name, want in self.want.items():
+            if name in got:
+                self._judge(name, got[name], want)
+            elif name in expected:
+                raise compare.missing(name)
+
+    def _judge(self, name: str, got: Array, want: Array) -> None:
+        if self._call.nan_at and name.startswith("grad_") and got.shape == want.shape:
+            got = np.where(np.isnan(want), want, got)  # skipped work need not spread a NaN
+        limit = TOLERANCE[np.dtype(self._call.dtype)]
+        if not compare.error(got, want) <= limit:
+            precision = float(np.finfo(self._call.dtype).eps / np.finfo(np.float32).eps)
+            plain = max(compare.error(run[name], want) for run in self._plain_runs)
+            limit = max(limit, _SLACK * precision * plain) if np.isfinite(plain) else limit
+            compare.require_close(name, got, want, limit, lambda: self._rivals(name))
+
+    @cached_property
+    def _plain_runs(self) -> list[Results]:
+        nudged = [
+            {name: _nudged(data, f"{run}/{name}") for name, data in self._weights.items()}
+            for run in range(1, _PLAIN_RUNS)
+        ]
+        return [self._run(weights, "float32") for weights in (self._weights, *nudged)]
+
+    def _rivals(self, name: str) -> dict[str, Array]:
+        """What some well-known faults would give for a result."""
+        call, want = self._call, self.want[name]
+        if layer := re.search(r"_l(\d+)", name):
+            mirrored = name.replace(layer[0], f"_l{call.num_layers - 1 - int(layer[1])}")
+            other = name.removesuffix("_reverse") if "_reverse" in name else f"{name}_reverse"
+            names = {"layers reversed": mirrored, "directions swapped": other}
+            return {fault: self.want[n] for fault, n in names.items() if n in self.want}
+        if name in ("y", "grad_x"):
+            return {"time reversed": np.flip(want, int(call.batch_first and not call.unbatched))}
+        layers = want.reshape(call.num_layers, call.directions, *want.shape[1:])
+        return {
+            "layers reversed": layers[::-1].reshape(want.shape),
+            "directions swapped": layers[:, ::-1].reshape(want.shape),
+        }
+
+    def _run(self, weights: dict[str, Array], dtype: str) -> Results:
+        call = self._call
+        given = self._rows(self._inputs, lambda data: data[:, None])
+        state = (given.get("h0"), given.get("c0")) if call.kind == "lstm" else given.get("h0")
+        arguments = (weights, given["x"], state, given.get("lengths"), given.get("resets"))
+        options = {
+            "batch_first": call.batch_first and not call.unbatched,
+            "dropout": call.dropout if call.drops else 0.0,
+            "seed": call.dropout_seed,
+            "dtype": dtype,
+        }
+        y, final = getattr(refimpl, f"{call.kind}_forward")(*arguments, **options)
+        results = (
+            {"y": y, "h": final[0], "c": final[1]} if call.kind == "lstm" else {"y": y, "h": final}
+        )
+        if call.mode != "inference":
+            options |= {name: given[name] for name in call.gradients}
+            g = getattr(refimpl, f"{call.kind}_backward")(*arguments, **options)
+            found = {"x": g.x, "h0": g.h0, **({"c0": g.c0} if "c" in results else {}), **g.weights}
+            results |= {f"grad_{name}": value for name, value in found.items()}
+        return self._rows(results, lambda data: data[:, 0])
+
+    def _rows(self, arrays: Results, change: Callable[[Array], Array]) -> Results:
+        """Add or remove the axis of rows, which the reference needs and an unbatched call lacks."""
+        if not self._call.unbatched:
+            return arrays
+        return {
+            name: change(data) if name.removeprefix("grad_") in _WITH_ROWS else data
+            for name, data in arrays.items()
+        }
+
+
+def _nudged(data: Array, key: str) -> Array:
+    towards = np.where(integers(key, data.shape, "bool"), np.inf, -np.inf).astype(np.float32)
+    return np.nextafter(data.astype(np.float32), towards)

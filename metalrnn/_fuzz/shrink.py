@@ -1,0 +1,113 @@
+"""Reduces a finding to a small case that fails in a fresh process."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+
+from metalrnn._fuzz.case import Call, Case, Program
+from metalrnn._fuzz.casefile import MAX_CALLS
+from metalrnn._fuzz.compare import Problem
+from metalrnn._fuzz.runner import Finding
+from metalrnn._fuzz.stream import Stream
+from metalrnn._fuzz.worker import Worker
+
+SECONDS = 30.0  # for each stage that searches
+_HANG_SECONDS = 2.0  # a guess is enough while shrinking, since the result is checked in full
+
+# Fields that can go back to their defaults whatever the others are.
+_INDEPENDENT = ("seed", "weight_seed", "dropout_seed", "nan_padding", "late_backward")
+
+
+def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
+    stream, trials = Stream(worker.abilities, seed), _Trials(worker, finding.problem)
+    patience = worker.timeout
+    if finding.problem.kind == "hang":
+        worker.timeout = min(patience, _HANG_SECONDS)
+    small = _tidy(stream.shrink(finding.number, trials.fails), trials.fails)
+    worker.timeout = patience
+
+    for case in [small] if small == finding.case else [small, finding.case]:
+        if problem := trials.afresh(case):
+            return Finding(case, problem, finding.number)
+
+    # The target keeps something from one case to the next, so earlier calls belong in this one.
+    first = max(0, finding.number - MAX_CALLS)
+    before = tuple(call for number in range(first, finding.number) for call in stream[number])
+    for history, case in (((*before, *trials.calls), small), (before, finding.case)):
+        if joined := _with_history(history[len(case) - MAX_CALLS :], case, trials):
+            return Finding(*joined, finding.number, "It fails only after the earlier calls.")
+    remark = "It did not fail again in a fresh process: the fault comes and goes."
+    return finding._replace(remark=remark)
+
+
+class _Trials:
+    """Runs candidates, and keeps to the kind of problem that was found."""
+
+    def __init__(self, worker: Worker, problem: Problem) -> None:
+        self._worker, self._kind = worker, problem.kind
+        self._verdicts: dict[str, bool] = {}
+        self._deadline = time.monotonic() + SECONDS
+        self.calls: list[Call] = []  # all that were tried, in order
+
+    def fails(self, case: Case) -> bool:
+        if repr(case) not in self._verdicts and time.monotonic() < self._deadline:
+            self.calls += case
+            self._verdicts[repr(case)] = self._problem(case) is not None
+        return self._verdicts.get(repr(case), False)
+
+    def afresh(self, case: Case) -> Problem | None:
+        self._worker.reset()
+        return self._problem(case)
+
+    def _problem(self, case: Case) -> Problem | None:
+        problem = self._worker.run(case).problem
+        return problem if problem is not None and problem.kind == self._kind else None
+
+
+def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Problem] | None:
+    """The case after as few of the earlier calls as halving can find."""
+    problem = trials.afresh((*history, *case))
+    if problem is None:
+        return None
+    deadline = time.monotonic() + 2 * SECONDS
+    *before, last = (*history, *case)[: problem.call + 1 if problem.kind == "wrong" else None]
+    span = len(before)
+    while span > 1 and time.monotonic() < deadline:
+        span = (min(span, len(before)) + 1) // 2
+        for start in reversed(range(0, len(before), span)):
+            fewer = before[:start] + before[start + span :]
+            if fewer and time.monotonic() < deadline and (found := trials.afresh((*fewer, last))):
+                before, problem = fewer, found
+    return (*before, last), problem
+
+
+def _tidy(case: Case, fails: Callable[[Case], bool]) -> Case:
+    """Drop what the draws tie together, and so Hypothesis cannot drop alone."""
+    while simpler := next(filter(fails, _simpler_cases(case)), None):
+        case = simpler
+    return case
+
+
+def _simpler_cases(case: Case) -> Iterator[Case]:
+    for index, call in enumerate(case):
+        if len(case) > 1:
+            yield (*case[:index], *case[index + 1 :])
+        for simpler in _simpler_calls(call):
+            yield (*case[:index], simpler, *case[index + 1 :])
+
+
+def _simpler_calls(call: Call) -> Iterator[Call]:
+    for name in call.prefer:
+        yield replace(call, prefer=tuple(other for other in call.prefer if other != name))
+    if isinstance(call, Program):
+        yield from filter(None, (call.without(n) for n in reversed(range(len(call.steps)))))
+        return
+    for name in call.gradients:
+        yield replace(call, gradients=tuple(other for other in call.gradients if other != name))
+    for name in call.views:
+        yield replace(call, views={k: v for k, v in call.views.items() if k != name})
+    for name in call.scales:
+        yield replace(call, scales={k: v for k, v in call.scales.items() if k != name})
+    for field in fields(call):
+        if field.name in _INDEPENDENT and getattr(call, field.name) != field.default:
+            yield replace(call, **{field.name: field.default})  # type: ignore[arg-type]
