@@ -112,6 +112,8 @@ INVALID = {
     "min(half, float)": (kernel("half h = 1; x[0] = min(h, 1.0f);"), "ambiguous"),
     "sqrt(uint)": (kernel("x[0] = sqrt(i);"), "ambiguous"),
     "own tanh": (kernel("x[0] = tanh(x[0]);", "float tanh(float a) { return a; }"), "ambiguous"),
+    "own address": (kernel("address(i);", "void address(uint) {}"), "ambiguous"),
+    "own step": (kernel("x[step] = 0;", "enum { step };"), "ambiguous"),
     "tanhf": (kernel("x[0] = tanhf(x[0]);"), "tanhf"),
     "expm1": (kernel("x[0] = expm1(x[0]);"), "expm1"),
     "atomic_float": (kernel("", "", ", device atomic_float* a [[buffer(1)]]"), "atomic_float"),

@@ -69,4 +69,20 @@ __MOVES(device, float) __MOVES(device, half) __MOVES(threadgroup, float) __MOVES
 template <class D, class A, class B, class C>
 void simdgroup_multiply_accumulate(__M(D)&, __M(A), __M(B), __M(C));
 
+// Names that we do not use. Under `using namespace metal` they clash with a global of ours.
+enum class address; enum class s_address; enum class t_address; enum class r_address;
+enum class filter; enum class min_filter; enum class mag_filter; enum class mip_filter;
+enum class coord; enum class compare_func; enum class border_color; enum class access;
+enum class component; enum class topology;
+struct sampler; struct level; struct bias; struct gradient2d; struct simd_vote; struct quad_vote;
+template <class T, size_t N> struct array;
+template <class T, int C, int R> struct matrix;
+template <class T> struct atomic;
+template <class T> struct numeric_limits;
+template <class T> struct uniform;
+#define __TAKEN(name) template <class... A> void name(A...) = delete;
+__TAKEN(all) __TAKEN(any) __TAKEN(sign) __TAKEN(step) __TAKEN(mix) __TAKEN(saturate) __TAKEN(fract)
+__TAKEN(length) __TAKEN(distance) __TAKEN(normalize) __TAKEN(cross) __TAKEN(reflect)
+__TAKEN(rotate) __TAKEN(transpose) __TAKEN(determinant)
+
 }  // namespace metal
