@@ -21,12 +21,12 @@ kernel void elementwise(constant Params& p [[buffer(0)]],
     if (!begin_group(stamps, group, tid, threads)) return;
     const uint first = (p.first_group + group) * MR_THREADS * MR_ELEMENTS;
     for (uint n = first + tid; n < min(first + MR_THREADS * MR_ELEMENTS, p.size); n += MR_THREADS) {
-        const Number result = apply(p.operation,
-                                    decode(operand_bits(p.shape, p.a, a, destination, n), p.a.type),
-                                    decode(operand_bits(p.shape, p.b, b, destination, n), p.b.type),
-                                    decode(operand_bits(p.shape, p.c, c, destination, n), p.c.type));
-        const uint type = p.destination.type;
-        store_bits(destination, type, address_of(p.shape, p.destination.view, n), encode(result, type));
+        const Number x = decode(operand_bits(p.shape, p.a, a, destination, n), p.a.type);
+        const Number y = decode(operand_bits(p.shape, p.b, b, destination, n), p.b.type);
+        const Number z = decode(operand_bits(p.shape, p.c, c, destination, n), p.c.type);
+        const ulong bits = encode(apply(p.operation, x, y, z), p.destination.type);
+        const int at = address_of(p.shape, p.destination.view, n);
+        store_bits(destination, p.destination.type, at, bits);
     }
     finish_group(stamps, group, tid);
 }

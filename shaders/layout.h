@@ -1,5 +1,6 @@
 // Address arithmetic: the shaders' half of backend/layout.py. Offsets and strides are signed and
 // count elements. The host has checked that every address fits 31 bits.
+// (A plain `address` would clash with Metal's own `address`, the sampler mode.)
 
 struct View2 {
     int offset;

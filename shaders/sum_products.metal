@@ -1,4 +1,4 @@
-// destination[output, part] = the sum of a[output, k] * b[output, k] over k = part, part + parts, ...
+// destination[output, part] sums a[output, k] * b[output, k] over k = part, part + parts, ...
 // With the scalar 1 for b it is a plain sum. The host sums the parts in a further launch, so the
 // order is fixed and no atomics are needed.
 #include "launch.h"
@@ -16,7 +16,8 @@ struct Params {
 inline Number factor(constant Params& p, constant Operand& operand, constant ViewN& terms,
                      device const uchar* data, int start, uint k) {
     if (operand.place == IN_PARAMS) return decode(operand.low, operand.type);
-    return decode(load_bits(data, operand.type, start + address_of(p.summed, terms, k)), operand.type);
+    const int at = start + address_of(p.summed, terms, k);
+    return decode(load_bits(data, operand.type, at), operand.type);
 }
 
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
@@ -33,7 +34,8 @@ kernel void sum_products(constant Params& p [[buffer(0)]],
     if (n < p.outputs * p.parts) {
         const uint output = p.parts_are_neighbours ? n / p.parts : n % p.outputs;
         const uint part = p.parts_are_neighbours ? n % p.parts : n / p.outputs;
-        const int a0 = address_of(p.kept, p.a.view, output), b0 = address_of(p.kept, p.b.view, output);
+        const int a0 = address_of(p.kept, p.a.view, output);
+        const int b0 = address_of(p.kept, p.b.view, output);
         Number total = 0;
         for (uint k = part; k < p.terms;) {
             Number block = 0;  // short sums keep the rounding error from growing with the length

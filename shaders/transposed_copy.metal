@@ -3,6 +3,8 @@
 #include "launch.h"
 #include "layout.h"
 
+enum { PITCH = MR_TILE + 1 };  // odd, which spreads a tile's column over the memory banks
+
 struct Params {
     uint first_group, rows, columns;
     uint shares_buffer;  // the source is in the destination's buffer
@@ -20,10 +22,11 @@ kernel void transposed_copy(constant Params& p [[buffer(0)]],
                             uint tid [[thread_position_in_threadgroup]],
                             uint group [[threadgroup_position_in_grid]],
                             uint threads [[threads_per_threadgroup]]) {
-    threadgroup MR_WORD tile[MR_TILE * (MR_TILE + 1)];  // the odd pitch spreads a column over banks
+    threadgroup MR_WORD tile[MR_TILE * PITCH];
     if (!begin_group(stamps, group, tid, threads)) return;
     device const MR_WORD* source = p.shares_buffer ? destination : other;
-    const uint across = (p.columns + MR_TILE - 1) / MR_TILE, down = (p.rows + MR_TILE - 1) / MR_TILE;
+    const uint across = (p.columns + MR_TILE - 1) / MR_TILE;
+    const uint down = (p.rows + MR_TILE - 1) / MR_TILE;
     const uint index = p.first_group + group, plane = index / (across * down);
     const uint top = index / across % down * MR_TILE, left = index % across * MR_TILE;
     const View2 from = {address_of(p.planes, p.source, plane), {1, p.column_stride}};
@@ -33,14 +36,14 @@ kernel void transposed_copy(constant Params& p [[buffer(0)]],
     for (uint n = 0; n < MR_TILE * MR_TILE; n += MR_THREADS) {
         const uint line = (n + tid) / MR_TILE;
         if (top + lane < p.rows && left + line < p.columns)
-            tile[line * (MR_TILE + 1) + lane] = source[address_of(from, top + lane, left + line)];
+            tile[line * PITCH + lane] = source[address_of(from, top + lane, left + line)];
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 #pragma unroll
     for (uint n = 0; n < MR_TILE * MR_TILE; n += MR_THREADS) {
         const uint line = (n + tid) / MR_TILE;
         if (top + line < p.rows && left + lane < p.columns)
-            destination[address_of(to, top + line, left + lane)] = tile[lane * (MR_TILE + 1) + line];
+            destination[address_of(to, top + line, left + lane)] = tile[lane * PITCH + line];
     }
     finish_group(stamps, group, tid);
 }
