@@ -168,7 +168,7 @@ def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
     h = (_h(job, me, me.step + 1), job.h_row)
     y = data(job.y) + me.t * stride(job.y, 0) + me.direction * job.P * size
     if job.projected:
-        h, y = (me.lane + job.hr.inputs, job.hr.inputs_row), 0
+        h = (me.lane + job.hr.inputs, job.hr.inputs_row)
     order = (stride(job.y, 1), data(job.order) + 8 * me.first_rank, 8 * me.rank_step)
     from_x = me.lane + job.from_x + me.chunk_row * job.from_x_row
     for half in range(2):
@@ -180,10 +180,10 @@ def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
             if half == 0:
                 gate = size * (job.H if job.method == BLAS else shape[1])
                 inputs = (from_x + block * job.from_x_block, job.from_x_row, gate)
-                call(job.routines.activate, saved, inputs, tile, own, shape)
+                call(job.routines.activate, saved, inputs, tile, own, y + unit * size, order, shape)
             else:
-                out = (h[0] + unit * size, h[1])
-                call(job.routines.advance, saved, out, own, y and y + unit * size, order, shape)
+                out, output = (h[0] + unit * size, h[1]), 0 if job.projected else y + unit * size
+                call(job.routines.advance, saved, out, own, output, order, shape)
 
     next_t, units = me.t + 1 - 2 * me.direction, min(high * job.vector_size, job.H) - first
     zero_cut_rows(job, me, next_t, (memory[0] + first * size, memory[1]), me.live, units)

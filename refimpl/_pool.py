@@ -16,15 +16,16 @@ from metalrnn.refimpl._native import (
 )
 from metalrnn.refimpl._schedule import yield_core
 
-# Offsets in the pool's memory.
+# Offsets in the pool's memory. It ends with a line for each thread, which has a condition
+# variable of its own, so that a job wakes no more threads than it can use.
 _OFFERS, _HELPERS, _ENTRY, _JOB = 0, 8, 16, 24  # `_HELPERS` is 0 while there is no offer
-_BUSY, _INSIDE, _ASLEEP, MUTEX, CONDITION = range(LINE, 6 * LINE, LINE)
-POOL_BYTES = 6 * LINE
+_BUSY, _INSIDE, MUTEX, CONDITIONS = range(LINE, 5 * LINE, LINE)
+_ASLEEP = LINE - 8  # in a thread's line
 
 _SPIN_NS = 300_000  # longer than the Python between two layers; waking costs a good part of it
 
 _lock, _unlock = libc("pthread_mutex_lock"), libc("pthread_mutex_unlock")
-_sleep, _wake_all = libc("pthread_cond_wait"), libc("pthread_cond_broadcast")
+_sleep, _wake = libc("pthread_cond_wait"), libc("pthread_cond_signal")
 
 
 def offer(pool: int, entry: int, job: int, helpers: int) -> None:
@@ -36,10 +37,12 @@ def offer(pool: int, entry: int, job: int, helpers: int) -> None:
     atomic_store(pool + _JOB, job)
     atomic_store(pool + _HELPERS, helpers)
     atomic_add(pool + _OFFERS, 1)
-    if atomic_load(pool + _ASLEEP):
-        _lock(pool + MUTEX)
-        _unlock(pool + MUTEX)  # whoever was falling asleep is now waiting, and will hear us
-        _wake_all(pool + CONDITION)
+    for number in range(helpers):
+        condition = pool + CONDITIONS + number * LINE
+        if atomic_load(condition + _ASLEEP):
+            _lock(pool + MUTEX)
+            _unlock(pool + MUTEX)  # if it was falling asleep it is now waiting, and will hear us
+            _wake(condition)
     call(entry, job)
     atomic_store(pool + _HELPERS, 0)
     while atomic_load(pool + _INSIDE):
@@ -49,7 +52,7 @@ def offer(pool: int, entry: int, job: int, helpers: int) -> None:
 
 def serve(pool: int, number: int) -> None:
     """The life of a pool thread."""
-    seen, idle_since = 0, 0
+    condition, seen, idle_since = pool + CONDITIONS + number * LINE, 0, 0
     while True:
         offers = atomic_load(pool + _OFFERS)
         if offers != seen:
@@ -63,9 +66,9 @@ def serve(pool: int, number: int) -> None:
             yield_core()
         else:
             _lock(pool + MUTEX)
-            atomic_add(pool + _ASLEEP, 1)
+            atomic_store(condition + _ASLEEP, 1)
             while atomic_load(pool + _OFFERS) == seen:
-                _sleep(pool + CONDITION, pool + MUTEX)
-            atomic_add(pool + _ASLEEP, -1)
+                _sleep(condition, pool + MUTEX)
+            atomic_store(condition + _ASLEEP, 0)
             _unlock(pool + MUTEX)
             idle_since = nanoseconds()

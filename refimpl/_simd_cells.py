@@ -42,6 +42,10 @@ def activate(
     from_h_row: Int,
     memory: Int,  # (rows, width)
     memory_row: Int,
+    y: Int,  # as in `advance`, for which its rows are prefetched
+    y_row: Int,
+    order: Int,
+    order_step: Int,
     rows: Int,
     width: Int,
 ) -> None:
@@ -49,6 +53,7 @@ def activate(
     part = width * code.itemsize
     for _ in code.whole_or_masked(width):
         with code.loop(rows) as r:
+            code.prefetch(y + code.load_word(order + r * order_step) * y_row)
             values = cell.activate(
                 _load(code, from_x + r * from_x_row, from_x_gate, cell.gates),
                 _load(code, from_h + r * from_h_row, part, cell.gates),

@@ -104,10 +104,12 @@ def _method(call: Call) -> Method:
 def _shares(call: Call, threads: int) -> int:
     """Shares of the rows never wait for each other, but each of them reads all the weights."""
     recurrent = weight_count(call.spec, True) * call.spec.dtype.itemsize
-    fewest_rows = 8 if recurrent <= CACHE_BYTES * 3 // 4 else 64
-    most = max(1, min(threads // call.spec.directions, call.B // fewest_rows))
-    # Lanes that the threads can be dealt to evenly.
-    return max(n for n in range(1, most + 1) if n == 1 or threads % (n * call.spec.directions) == 0)
+    fewest_rows = 64  # enough to hide the reading of weights that are far away
+    if recurrent <= CACHE_BYTES // 6:
+        fewest_rows = 2  # a step is too short to split by units
+    elif recurrent <= CACHE_BYTES * 3 // 4:
+        fewest_rows = 8
+    return max(1, min(threads // call.spec.directions, call.B // fewest_rows))
 
 
 def _chunk_steps(call: Call, method: Method, rows: int) -> int:

@@ -16,6 +16,7 @@ from metalrnn.backend.cpu import threads
 from metalrnn.backend.cpu.memory import Block
 from metalrnn.refimpl import _pool
 from metalrnn.refimpl._jit import callback
+from metalrnn.refimpl._job import LINE
 
 
 def run(entry: Any, address: int, workers: int) -> None:
@@ -65,11 +66,12 @@ def _started(thread: threading.Thread) -> bool:
 
 class _Pool:
     def __init__(self) -> None:
-        self._memory = Block(_pool.POOL_BYTES)
+        self._memory = Block(_pool.CONDITIONS + threads.MAX_THREADS * LINE)
         self._memory.array[:] = 0
         libc = ctypes.CDLL(None)
         libc.pthread_mutex_init(ctypes.c_void_p(self._memory.address + _pool.MUTEX), None)
-        libc.pthread_cond_init(ctypes.c_void_p(self._memory.address + _pool.CONDITION), None)
+        for offset in range(_pool.CONDITIONS, self._memory.size, LINE):
+            libc.pthread_cond_init(ctypes.c_void_p(self._memory.address + offset), None)
         self._threads = 0
         self._growing = threading.Lock()
 
