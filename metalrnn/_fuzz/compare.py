@@ -108,11 +108,12 @@ def _describe(got: Array, want: Array, off: Array | None, limit: float) -> tuple
 
 def _diagnoses(got: Array, want: Array, limit: float, rivals: Mapping[str, Array]) -> Iterator[str]:
     """The kinds of fault that would explain `got`, the most telling first."""
+    off = error(got, want)
     if want.ndim >= 2:
         swapped = want.swapaxes(0, 1)
         if got.shape == swapped.shape != want.shape:
             yield "transposed"
-        if min(error(got, swapped), error(got, swapped.reshape(want.shape))) <= limit:
+        if min(error(got, swapped), error(got, swapped.reshape(want.shape))) <= limit < off / 10:
             yield "transposed"
     if got.shape != want.shape:
         return
@@ -124,5 +125,5 @@ def _diagnoses(got: Array, want: Array, limit: float, rivals: Mapping[str, Array
     if want.dtype.kind == "f":
         if error(-got, want) <= limit:
             yield "wrong sign"
-        if limit and error(got, want) <= _ROUNDING:
+        if limit and off <= _ROUNDING:
             yield "low precision, such as TF32 or float16"

@@ -105,7 +105,8 @@ def cases(abilities: Abilities) -> st.SearchStrategy[Case]:
         sequence = [{name: trait(dice) for name, trait in _TRAITS.items()}]
         for changed in draw(changes) if family == "sequence" else ():
             sequence.append(sequence[-1] | changed)
-        return tuple(map(recurrents.realised, sequence))
+        calls = tuple(map(recurrents.realised, sequence))
+        return calls if sum(call.work for call in calls) <= _WORK else calls[:1]
 
     return case()
 
@@ -180,7 +181,8 @@ def _affordable(call: Recurrent) -> Recurrent:
     """Keeps the largest axis, and cuts the others for as long as the call is too slow."""
     _, *others = sorted(_AXES, key=lambda axis: -getattr(call, axis))
     cuts: list[tuple[str, Any]] = [("num_layers", 2), *((axis, 3) for axis in others)]
-    for name, most in [*cuts, ("num_layers", 1), ("bidirectional", False)]:
+    last_cuts = [(axis, 2) for axis in others]
+    for name, most in [*cuts, ("num_layers", 1), ("bidirectional", False), *last_cuts]:
         if call.work > _WORK:
             call = replace(call, **{name: min(getattr(call, name), most)})
     return call

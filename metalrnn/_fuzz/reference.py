@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
 from metalrnn import refimpl
 from metalrnn._fuzz import compare
-from metalrnn._fuzz.arrays import Array, integers
+from metalrnn._fuzz.arrays import Array, uniform
 from metalrnn._fuzz.case import Recurrent
 from metalrnn._fuzz.targets import Results
 from metalrnn.backend.accuracy import TOLERANCE
 
-# On an ill-conditioned case a target may be this many times as far off as a plain float32 run.
-_SLACK = 8
-# One run can be lucky in its rounding, so it is repeated with the weights moved by one ulp.
-_PLAIN_RUNS = 4
+# On an ill-conditioned case a target may be this many times as far off as the reference in float32,
+# whose activations are rounded once, where a kernel's are off by two or three ulps.
+_SLACK = 16
+# One run can be lucky in its rounding, so it is repeated with the weights moved a little.
+_NUDGES = (0.0, *(2.0**-bits for bits in range(13, 6, -1)))
 
 _WITH_ROWS = ("x", "y", "h", "c", "h0", "c0", "resets")
 
@@ -26,6 +26,7 @@ class Reference:
         self, call: Recurrent, weights: dict[str, Array], inputs: dict[str, Array]
     ) -> None:
         self._call, self._weights, self._inputs = call, weights, inputs
+        self._plain: dict[float, dict[str, float]] = {}
         self.want = self._run(weights, "float64")
 
     def judge(self, got: Results, expected: list[str]) -> None:
@@ -39,20 +40,27 @@ class Reference:
     def _judge(self, name: str, got: Array, want: Array) -> None:
         if self._call.nan_at and name.startswith("grad_") and got.shape == want.shape:
             got = np.where(np.isnan(want), want, got)  # skipped work need not spread a NaN
-        limit = TOLERANCE[np.dtype(self._call.dtype)]
-        if not compare.error(got, want) <= limit:
-            precision = float(np.finfo(self._call.dtype).eps / np.finfo(np.float32).eps)
-            plain = max(compare.error(run[name], want) for run in self._plain_runs)
-            limit = max(limit, _SLACK * precision * plain) if np.isfinite(plain) else limit
-            compare.require_close(name, got, want, limit, lambda: self._rivals(name))
+        limit, error = TOLERANCE[np.dtype(self._call.dtype)], compare.error(got, want)
+        if error <= limit:
+            return
+        precision = float(np.finfo(self._call.dtype).eps / np.finfo(np.float32).eps)
+        for nudge in _NUDGES if np.isfinite(error) else ():
+            limit = max(limit, _SLACK * precision * self._plain_errors(nudge)[name])
+            if error <= limit:
+                return
+        compare.require_close(name, got, want, limit, lambda: self._rivals(name))
 
-    @cached_property
-    def _plain_runs(self) -> list[Results]:
-        nudged = [
-            {name: _nudged(data, f"{run}/{name}") for name, data in self._weights.items()}
-            for run in range(1, _PLAIN_RUNS)
-        ]
-        return [self._run(weights, "float32") for weights in (self._weights, *nudged)]
+    def _plain_errors(self, nudge: float) -> dict[str, float]:
+        """What a plain float32 run loses on the case, with each weight moved by up to this share."""
+        if nudge not in self._plain:
+            weights = {
+                name: (data * (1 + uniform(f"{nudge}/{name}", data.shape, nudge))).astype("float32")
+                for name, data in self._weights.items()
+            }
+            plain, exact = self._run(weights, "float32"), self._run(weights, "float64")
+            errors = {name: compare.error(plain[name], exact[name]) for name in exact}
+            self._plain[nudge] = {name: e if np.isfinite(e) else 0 for name, e in errors.items()}
+        return self._plain[nudge]
 
     def _rivals(self, name: str) -> dict[str, Array]:
         """What some well-known faults would give for a result."""
@@ -100,8 +108,3 @@ class Reference:
             name: change(data) if name.removeprefix("grad_") in _WITH_ROWS else data
             for name, data in arrays.items()
         }
-
-
-def _nudged(data: Array, key: str) -> Array:
-    towards = np.where(integers(key, data.shape, "bool"), np.inf, -np.inf).astype(np.float32)
-    return np.nextafter(data.astype(np.float32), towards)

@@ -13,7 +13,7 @@ import time
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
-from metalrnn._fuzz.case import Case
+from metalrnn._fuzz.case import Case, Recurrent
 from metalrnn._fuzz.checker import Checker, Outcome
 from metalrnn._fuzz.compare import Problem
 from metalrnn._fuzz.targets import USUAL_INTERFACE, Abilities, Interface, Target, TargetError
@@ -25,6 +25,7 @@ __all__ = ["Target", "TargetError", "Worker"]
 TIMEOUT = 20.0  # seconds a case, on an idle machine
 _OPENING_SECONDS = 120.0  # on top of that, to import the target
 _COMPILE_FACTOR = 3  # each compile restarts the clock, with this many times the allowance
+_SLOW_WORK = 10**7  # a case gets the allowance once more for this much `Recurrent.work`
 _POLL_SECONDS = 0.25
 _LOG_LINES = 12
 
@@ -52,8 +53,9 @@ class Worker:
         self.reset()
 
     def run(self, case: Case) -> Outcome:
+        work = sum(call.work for call in case if isinstance(call, Recurrent))
         try:
-            outcome: Outcome = self._ask("run", case)
+            outcome: Outcome = self._ask(self.timeout * (1 + work / _SLOW_WORK), "run", case)
         except _Lost as lost:
             return Outcome(lost.problem)
         return outcome
@@ -62,7 +64,7 @@ class Worker:
         if self.abilities.is_library:
             return Interface(uses_torch=False)
         try:
-            found: Interface = self._ask("interface")
+            found: Interface = self._ask(self.timeout, "interface")
         except _Lost:
             return USUAL_INTERFACE
         return found
@@ -102,10 +104,10 @@ class Worker:
         source = self.target.source
         raise TargetError(f"cannot open the target {source!r}: {reply}" if source else reply)
 
-    def _ask(self, method: str, *arguments: object) -> Any:
+    def _ask(self, seconds: float, method: str, *arguments: object) -> Any:
         if self._process is None:
             self._start()
-        return self._exchange((method, arguments), self.timeout)
+        return self._exchange((method, arguments), seconds)
 
     def _exchange(self, request: object, seconds: float) -> Any:
         try:
@@ -117,7 +119,7 @@ class Worker:
                     return content
                 events.compile_log.info(content)
                 allowed = _COMPILE_FACTOR * seconds
-            problem = Problem("hang", f"no answer within {allowed:g} seconds")
+            problem = Problem("hang", f"no answer within {allowed:.0f} seconds")
         except (EOFError, OSError):
             problem = Problem("crash", self._post_mortem())
         self.reset()
