@@ -47,9 +47,12 @@ def _time(comparison: plan.Comparison) -> type:
         param_names = "shape", "library"
         timeout = _TIMEOUT_SECONDS
 
+        def __init__(self) -> None:
+            self.settings = contextlib.ExitStack()  # asv tears down after a skip, too
+
         def setup(self, case: str, library: str) -> None:
             ready = trial.build(_job(comparison.device, comparison.task, case, libraries[library]))
-            self.call, self.settings = ready.call, contextlib.ExitStack()
+            self.call = ready.call
             self.settings.enter_context(ready.settings())
             self.call()
 

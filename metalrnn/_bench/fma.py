@@ -13,7 +13,7 @@ from metalrnn.backend.cpu.threads import get_num_threads
 
 _CHAINS = 12  # independent sums: enough to hide the latency, and few enough to stay in registers
 _STEPS = 1 << 17
-_WINDOW_SECONDS = 0.02
+_WINDOWS, _WINDOW_SECONDS = 40, 0.02
 
 
 def peak_flops() -> float:
@@ -23,7 +23,7 @@ def peak_flops() -> float:
     with ThreadPoolExecutor(threads) as pool:
         for lanes in (8, 16):
             spin = _compile(lanes)
-            for _ in range(15):
+            for _ in range(_WINDOWS):
                 start = time.perf_counter()
                 deadlines = [start + _WINDOW_SECONDS] * threads
                 calls = sum(pool.map(_repeat, [spin] * threads, deadlines))

@@ -104,6 +104,14 @@ def test_asv_accepts_every_benchmark():
     assert all(benchmark.check(ROOT) for benchmark in found.values())
 
 
+def test_asv_can_tear_down_what_it_skipped(monkeypatch):
+    monkeypatch.setattr(plan, "find_spec", lambda module: None)
+    benchmark = rnn.CpuLstmInferenceTime()
+    with pytest.raises(NotImplementedError):
+        benchmark.setup("tiny", "ORT")
+    benchmark.teardown("tiny", "ORT")
+
+
 def test_asv_tracks_a_measure():
     benchmark = rnn.CpuLstmInferenceMemory()
     benchmark.setup("forecast", "mr")
