@@ -2,7 +2,8 @@
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from metalrnn._module import Gradients, Recurrent, Tape
+from metalrnn._calls import Gradients, Tape
+from metalrnn._module import Recurrent
 from metalrnn._operands import Operand
 
 
@@ -37,7 +38,7 @@ class GRU(Recurrent):
         resets: ArrayLike | None = None,
     ) -> tuple[Operand, Operand]:
         """Inference: return `y, h`. `state` is h0; the rest is as in `LSTM`."""
-        y, h, _, _ = self._forward(x, state, None, lengths, resets, None, keep=False)
+        y, h, _ = self._caller.infer(self._parameters, x, state, None, lengths, resets)
         return y, h
 
     def forward(
@@ -51,11 +52,13 @@ class GRU(Recurrent):
     ) -> tuple[Operand, Operand, Tape]:
         """Like a call, but return `y, h, tape` for `backward`."""
         dropout = self._new_dropout(training, seed)
-        y, h, _, tape = self._forward(x, state, None, lengths, resets, dropout, keep=True)
+        y, h, _, tape = self._caller.forward(
+            self._parameters, x, state, None, lengths, resets, dropout, keep=True
+        )
         return y, h, tape
 
     def backward(
         self, tape: Tape, grad_y: Operand | None = None, grad_h: Operand | None = None
     ) -> Gradients:
         """The gradients of the call that made `tape`. An incoming one that is None is zero."""
-        return self._backward(tape, grad_y, grad_h, None)
+        return self._caller.backward(tape, grad_y, grad_h, None)

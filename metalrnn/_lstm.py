@@ -4,7 +4,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from metalrnn._module import Gradients, Recurrent, Tape
+from metalrnn._calls import Gradients, Tape
+from metalrnn._module import Recurrent
 from metalrnn._operands import Operand
 
 
@@ -58,7 +59,7 @@ class LSTM(Recurrent):
             resets: Booleans shaped like x without its last axis. True starts a new sequence.
         """
         h0, c0 = _pair(state)
-        y, h, c, _ = self._forward(x, h0, c0, lengths, resets, None, keep=False)
+        y, h, c = self._caller.infer(self._parameters, x, h0, c0, lengths, resets)
         return y, (h, c)
 
     def forward(
@@ -76,7 +77,9 @@ class LSTM(Recurrent):
         """
         h0, c0 = _pair(state)
         dropout = self._new_dropout(training, seed)
-        y, h, c, tape = self._forward(x, h0, c0, lengths, resets, dropout, keep=True)
+        y, h, c, tape = self._caller.forward(
+            self._parameters, x, h0, c0, lengths, resets, dropout, keep=True
+        )
         return y, (h, c), tape
 
     def backward(
@@ -87,7 +90,7 @@ class LSTM(Recurrent):
         grad_c: Operand | None = None,
     ) -> Gradients:
         """The gradients of the call that made `tape`. An incoming one that is None is zero."""
-        return self._backward(tape, grad_y, grad_h, grad_c)
+        return self._caller.backward(tape, grad_y, grad_h, grad_c)
 
 
 def _pair(state: Any) -> tuple[Any, Any]:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn import _checks
+from metalrnn._network import Network
 from metalrnn.backend import memory
 from metalrnn.backend.parameters import layer_weights, named_shapes
-from metalrnn.backend.protocol import Cell, Device, Layer, LayerSpec
+from metalrnn.backend.protocol import Cell, Device, LayerSpec
 
 _CELL_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
@@ -22,17 +23,18 @@ class Parameters:
     def __init__(self, specs: Sequence[LayerSpec], arrays: dict[str, NDArray[Any]]) -> None:
         self.specs = specs
         self.arrays = arrays
-        self._layers: dict[Device, list[Layer]] = {}
+        self._networks: dict[Device, Network] = {}
 
-    def on(self, device: Device) -> list[Layer]:
-        """The layers on a device, sent there on first use."""
-        if device not in self._layers:
+    def on(self, device: Device) -> Network:
+        """The network on a device, sent there on first use."""
+        if device not in self._networks:
             there = {name: device.borrow(a, a.dtype) for name, a in self.arrays.items()}
-            self._layers[device] = [
+            layers = [
                 device.layer(spec, layer_weights(there, spec, index), frozen=True)
                 for index, spec in enumerate(self.specs)
             ]
-        return self._layers[device]
+            self._networks[device] = Network(device, self.specs, layers)
+        return self._networks[device]
 
 
 def initial(specs: Sequence[LayerSpec], seed: int) -> Parameters:

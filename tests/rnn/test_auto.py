@@ -57,6 +57,7 @@ def test_a_passed_self_check_is_remembered_until_the_shaders_change(mac, monkeyp
     assert launches_at_start() > 0
 
 
+@pytest.mark.filterwarnings("ignore:device .metal. will do without")
 def test_a_gpu_that_drops_launches_is_not_trusted(mac, monkeypatch):
     monkeypatch.setattr(emulator.Function, "__call__", lambda *arguments: None)
     for _ in range(2):  # a failure is not remembered as a pass

@@ -239,3 +239,26 @@ def test_sizes_off_every_tile(kind, device, sizes):
 
 def test_a_hidden_size_past_any_threadgroup(device):
     check_against_reference(mr.LSTM(3, 1153, device=device, seed=1), 2, 1)
+
+
+def test_a_stream_of_single_steps_is_the_whole_call(make, device):
+    module = make(bidirectional=False, device=device)
+    case = random_case(module, T, B)
+    state, outputs = state_of(module, case["h0"], case.get("c0")), []
+    for t in range(T):
+        y, state = module(case["x"][t : t + 1], state)
+        outputs.append(y)
+    assert_close(np.concatenate(outputs), reference(module, **case)["y"])
+
+
+def test_a_repeated_call_sees_whatever_changed(device):
+    module = mr.GRU(I, H, device=device, seed=1)
+    x, h0 = (random_case(module, T, B)[name] for name in ("x", "h0"))
+    changes = [{}, {"h0": None}, {"x": x.astype(np.float64)}, {"x": unaligned(x)}, {"x": x[1:]}]
+    for change in [*changes, {"lengths": [1, 2, 3, 4]}, {"resets": x[..., 0] > 0}]:
+        module(x, h0)
+        module.load_state_dict({name: -w for name, w in module.state_dict().items()})
+        call = {"x": x, "h0": h0, "lengths": None, "resets": None} | change
+        assert_close(module(*call.values())[0], reference(module, **call)["y"])
+    with pytest.raises(ValueError, match="h0 must have shape"):
+        module(x, h0[:, :1])
