@@ -12,8 +12,7 @@ from metalrnn._fuzz.case import Recurrent
 from metalrnn._fuzz.targets import Results
 from metalrnn.backend.accuracy import TOLERANCE
 
-# On an ill-conditioned case a target may be this many times as far off as the reference in float32,
-# whose activations are rounded once, where a kernel's are off by two or three ulps.
+# On an ill-conditioned case a target may be this many times as far off as a plain float32 run.
 _SLACK = 16
 # One run can be lucky in its rounding, so it is repeated with the weights moved a little.
 _NUDGES = (0.0, *(2.0**-bits for bits in range(13, 6, -1)))
