@@ -50,7 +50,7 @@ class Reference:
         compare.require_close(name, got, want, limit, lambda: self._rivals(name))
 
     def _plain_errors(self, nudge: float) -> dict[str, float]:
-        """What a plain float32 run loses on the case, with each weight moved by up to this share."""
+        """What a plain float32 run loses on the case, with its weights moved by this share."""
         if nudge not in self._plain:
             weights = {
                 name: (data * (1 + uniform(f"{nudge}/{name}", data.shape, nudge))).astype("float32")

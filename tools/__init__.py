@@ -1,0 +1,1 @@
+"""Tools for working on metalrnn. They are not installed."""

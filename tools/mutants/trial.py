@@ -1,0 +1,98 @@
+"""Runs the fuzzer on the emulator against one mutant."""
+
+import itertools
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tqdm import tqdm
+
+import metalrnn
+from metalrnn._fuzz.case import Case
+from metalrnn._fuzz.stream import Stream
+from metalrnn._fuzz.worker import Target, Worker
+from metalrnn.backend.gpu import catalog
+from tools.mutants.mutations import Mutant
+
+_EMULATOR = Target("emulator")
+# The emulator's own watchdog counts processor time, so a busy machine cannot kill a mutant.
+_STARTUP = "from metalrnn.backend import emulator\nemulator.WATCHDOG_SECONDS = 15.0\n"
+_PATIENCE = 3600.0
+
+
+class Survey(NamedTuple):
+    """The kernels that each of the fuzzer's first cases launches when nothing is broken."""
+
+    seed: int
+    reached: list[frozenset[str]]
+
+
+class Verdict(NamedTuple):
+    mutant: Mutant
+    result: Literal["killed", "survived", "does not compile"]
+    seconds: float  # of processor time, the start and the compiles included
+    cases: int
+    detail: str = ""
+
+
+def survey(seed: int, cases: int) -> Survey:
+    reached = []
+    with Worker(_EMULATOR, _PATIENCE) as worker:
+        stream = Stream(worker.abilities, seed)
+        for number in tqdm(range(cases), "Unbroken shaders", leave=False, disable=None):
+            outcome = worker.run(stream[number])
+            if outcome.problem is not None:
+                raise RuntimeError(f"case {number + 1} fails without a mutant: {outcome.problem}")
+            reached.append(frozenset(outcome.kernels))
+    return Survey(seed, reached)
+
+
+def judge(mutant: Mutant, known: Survey, limit: float) -> Verdict:
+    start, count = time.process_time(), 0
+    with _planted(mutant), Worker(_EMULATOR, _PATIENCE) as worker:
+        for count, case in enumerate(
+            _cases(mutant, known, Stream(worker.abilities, known.seed)), 1
+        ):
+            problem = worker.run(case).problem
+            seconds = worker.cpu_seconds + time.process_time() - start
+            if problem is not None and "cannot compile" in problem.detail:
+                return Verdict(mutant, "does not compile", seconds, count)
+            if seconds > limit:
+                break
+            if problem is not None:
+                return Verdict(mutant, "killed", seconds, count, str(problem).partition("\n")[0])
+    return Verdict(mutant, "survived", limit, count)
+
+
+def _cases(mutant: Mutant, known: Survey, stream: Stream) -> Iterator[Case]:
+    """The surveyed cases that run the mutated file, then new ones of the kinds that did."""
+    affected = {s.name for s in catalog.variants() if f'#line 1 "{mutant.file}"' in s.source()}
+    kinds = set()
+    for number, reached in enumerate(known.reached):
+        if reached & affected:
+            case = stream[number]
+            kinds.add(case[0].kind)
+            yield case
+    for number in itertools.count(len(known.reached)):
+        case = stream[number]
+        if case[0].kind in kinds or not kinds:
+            yield case
+
+
+@contextmanager
+def _planted(mutant: Mutant) -> Iterator[None]:
+    """Workers started in the block import a copy of metalrnn that has the fault."""
+    with tempfile.TemporaryDirectory(prefix="metalrnn-mutant-") as folder:
+        package = shutil.copytree(Path(metalrnn.__file__).parent, Path(folder, "metalrnn"))
+        (package / "shaders" / mutant.file).write_text(mutant.source(), encoding="utf-8")
+        Path(folder, "sitecustomize.py").write_text(_STARTUP)
+        sys.path.insert(0, folder)
+        try:
+            yield
+        finally:
+            sys.path.remove(folder)
