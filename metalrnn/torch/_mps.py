@@ -135,7 +135,7 @@ class _MpsPlace(Resident):
         self._synchronize = launcher.synchronize
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Waits for the pass, so that a launch that the GPU dropped raises in the call it spoilt."""
+        """Waits for the pass, so that a dropped launch raises in the call that it spoilt."""
         try:
             return function(*arguments)
         finally:

@@ -47,8 +47,7 @@ def test_pytorchs_reference_for_unbatched_input(info):
     for sample in info.module_inputs_func(info, **SETTINGS):
         module = construct(getattr(mt, info.module_cls.__name__), sample)
         args = sample.forward_input.args
-        want = sample.reference_fn(module, list(module.parameters()), *args, **{})
-        assert_tensors_close(module(*args), want)
+        assert_tensors_close(module(*args), sample.reference_fn(module, *args))
 
 
 @pytorch_modules
