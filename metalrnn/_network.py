@@ -50,11 +50,11 @@ class Network(NamedTuple):
 
         Kernels leave garbage in the parts of that which they will not read. `tidy` zeroes them.
         """
-        device = self.device
+        device, specs, layers = self
         T, B, _ = x.shape
         final = self._new_state(B)
         saved = Saved([], []) if training else None
-        for index, (spec, layer) in enumerate(zip(self.specs, self.layers, strict=True)):
+        for index, spec in enumerate(specs):
             y = device.empty((T, B, spec.directions * spec.output_size), spec.dtype)
             activations = None
             if saved is not None:
@@ -67,7 +67,7 @@ class Network(NamedTuple):
                 if index and dropout:
                     device.dropout(x, *dropout, index - 1)
                 start, end = self._share(initial, index), self._share(final, index)
-                layer.forward(x, start, steps, y, end, activations)
+                layers[index].forward(x, start, steps, y, end, activations)
             x = y
         if not T:
             self._pass_through(final, initial)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from metalrnn.torch import _autograd
-from metalrnn.torch._call import FIRST_WEIGHT, Options, steps_and_rows
+from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options, steps_and_rows
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def run(options: Options, inputs: Sequence[Any]) -> Sequence[Tensor]:
+def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     """Run in the weights' type, or in float32 if that is narrower. Results have the weights'."""
     x, h, c = inputs[:3]
     dtype = inputs[FIRST_WEIGHT].dtype
@@ -30,13 +30,11 @@ def run(options: Options, inputs: Sequence[Any]) -> Sequence[Tensor]:
     return [result.to(dtype) for result in _autograd.run(options, widened)]
 
 
-def _check_types(options: Options, inputs: Sequence[Any], dtype: torch.dtype) -> None:
+def _check_types(options: Options, inputs: Inputs, dtype: torch.dtype) -> None:
     """Under autocast any floats may meet. Otherwise all must have the weights' type."""
     for name, tensor in zip(("input", "hx", "hx"), inputs, strict=False):
         if tensor is None:
             continue
-        if not isinstance(tensor, Tensor):
-            raise not_a_tensor(name, tensor)
         kind = tensor.device.type
         autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         if tensor.dtype is not dtype and not (autocast and tensor.is_floating_point()):
@@ -47,8 +45,18 @@ def _check_types(options: Options, inputs: Sequence[Any], dtype: torch.dtype) ->
             )
 
 
-def not_a_tensor(name: str, value: object) -> TypeError:
+def _not_a_tensor(name: str, value: object) -> TypeError:
     return TypeError(f"{name} must be a Tensor, got {type(value).__name__}")
+
+
+def rank(module: str, x: Any, allowed: tuple[int, int]) -> int:
+    if not isinstance(x, Tensor):
+        raise _not_a_tensor("input", x)
+    if (got := x.dim()) not in allowed:
+        raise ValueError(
+            f"{module}: Expected input to be {allowed[0]}D or {allowed[1]}D, got {got}D instead"
+        )
+    return got
 
 
 def split_state(options: Options, hx: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -57,7 +65,7 @@ def split_state(options: Options, hx: Any) -> tuple[Tensor | None, Tensor | None
         return None, None
     if options.cell == "gru":
         if not isinstance(hx, Tensor):
-            raise not_a_tensor("hx", hx)
+            raise _not_a_tensor("hx", hx)
         return hx, None
     is_sequence = isinstance(hx, (tuple, list))
     if not is_sequence or len(hx) != 2:
@@ -66,7 +74,7 @@ def split_state(options: Options, hx: Any) -> tuple[Tensor | None, Tensor | None
         raise error(f"an LSTM expects two hidden states: hx must be a pair (h, c), got {got}")
     h, c = hx
     if not (isinstance(h, Tensor) and isinstance(c, Tensor)):
-        raise not_a_tensor("each part of hx", c if isinstance(h, Tensor) else h)
+        raise _not_a_tensor("each part of hx", c if isinstance(h, Tensor) else h)
     return h, c
 
 

@@ -22,9 +22,7 @@ _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     """Those of y, h and c that the module has. The floats in `inputs` are of one type."""
-    x = inputs[0]
-    assert x is not None
-    keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    x, keep = inputs[0], _wants_gradient(inputs)
     if _is_watched(inputs) or x.is_meta:
         return _run_operator(options, inputs, keep)[: options.result_count]
     plan = _engine.plan(options, x.dtype, x.device)
@@ -32,6 +30,15 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     if keep or forward_ad._current_level >= 0:
         return _Eager.apply(plan, *inputs)  # type: ignore[no-any-return]
     return plan.forward(inputs, False)[0]
+
+
+def is_direct(inputs: Inputs) -> bool:
+    """Whether a call needs neither autograd nor an operator."""
+    return not (_wants_gradient(inputs) or _is_watched(inputs) or inputs[0].is_meta)
+
+
+def _wants_gradient(inputs: Inputs) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
 
 
 def _is_watched(tensors: Inputs) -> bool:

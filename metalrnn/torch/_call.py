@@ -4,15 +4,15 @@ The wording of the errors is torch.nn's, since users' code and tests match on it
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from metalrnn.backend.protocol import Cell
 
-# (x, h, c, lengths, resets, seed, *weights): flat, as autograd wants them. The weights are in
-# torch's order, and `seed` is a CPU scalar that is given exactly when there is dropout.
-Inputs: TypeAlias = Sequence[Tensor | None]
+# (x, h, c, lengths, resets, seed, *weights): flat, as autograd wants them. Those from h to seed
+# may be None. `seed` is a CPU scalar, given when there is dropout. Weights are in torch's order.
+Inputs: TypeAlias = Sequence[Any]
 FIRST_WEIGHT = 6
 
 

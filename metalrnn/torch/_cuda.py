@@ -1,5 +1,7 @@
 """CUDA tensors: memory from torch's allocator, launches on torch's current stream."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.launchers.cuda import CudaLauncher
+from metalrnn.backend.layout import Layout
 from metalrnn.torch import _indices
 from metalrnn.torch._resident import ALIGNMENT, Block, Resident
 
@@ -39,10 +42,17 @@ class CudaPlace(Resident):
     def __init__(self, home: torch.device) -> None:
         super().__init__(_Launcher(home), home)
 
-    def weight(self, tensor: Tensor) -> GpuArray:
-        array = self.array(tensor)
-        del array.buffer.tensor  # the view outlives this call, and must not keep the memory
-        return array
+    def mover(self, like: GpuArray) -> Callable[[Tensor], GpuArray]:
+        dtype, (shape, strides, _) = like.dtype, like.layout
+        aligned = Layout(shape, strides, 0)
+
+        def view(tensor: Tensor) -> GpuArray:
+            address = tensor.data_ptr()
+            skew = address % ALIGNMENT
+            layout = aligned._replace(offset=skew // dtype.itemsize) if skew else aligned
+            return GpuArray(Block(None, address - skew), dtype, layout)
+
+        return view
 
     def lengths(self, values: NDArray[np.int32]) -> GpuArray:
         return self.array(_indices.send(torch.from_numpy(values), self.home))

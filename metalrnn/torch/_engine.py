@@ -1,6 +1,6 @@
 """Both passes on real tensors. The direct call, autograd and the registered operators all end here.
 
-A streaming step spends more time in this file than in its kernel, so whatever does not depend on
+A short call spends more time in this file than in its kernel, so whatever does not depend on
 the tensors' values is worked out once, in a `Plan`.
 """
 
@@ -19,8 +19,8 @@ from metalrnn.torch import _places
 from metalrnn.torch._call import Inputs, Options, check_shapes, state_shapes, steps_and_rows
 
 # Plans, shapes and bindings are small and cheap to remake. The bound keeps memory flat.
-_REMEMBERED = 256
-_NO_STEPS = Steps(None, None)
+REMEMBERED = 256
+NO_STEPS = Steps(None, None)
 
 
 class _Axes(NamedTuple):
@@ -55,6 +55,7 @@ class Plan:
         first = LayerSpec(options.cell, *sizes, options.bias, _places.DTYPES[dtype])
         self.specs = layer_specs(first, options.num_layers)
         self.weight_shapes = named_shapes(self.specs)
+        self._has_y = "T" in options.axes
         self._sequence_axes = _AXES[options.axes]
         self._state_axes = _AXES[options.axes.replace("BT", "TB")]
         self._state_shapes: dict[tuple[torch.Size, bool], list[tuple[int, ...]]] = {}
@@ -65,55 +66,46 @@ class Plan:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Those of y, h and c that the module has; and, if asked, what `backward` needs."""
         x, h, c, lengths, resets, seed, *weights = inputs
-        assert x is not None
         self._check(x, h, c, keep)
-        network = self._bind(weights)
-        place, options = self.place, self.options
-        y, final, saved = place.run(
+        network = self.bind(weights)
+        y, final, saved = self.place.run(
             network.forward,
-            self._sequence_axes.inward(place.array(x)),
-            self._state(h, c),
+            self.sequence(x),
+            self.state(h, c),
             self._steps(x, lengths, resets, checked=False),
-            None if seed is None else Dropout(options.dropout, int(seed)),
+            None if seed is None else Dropout(self.options.dropout, int(seed)),
             keep,
             tidy,
         )
-        tensor, outward = place.tensor, self._state_axes.outward
-        results = [tensor(self._sequence_axes.outward(y))] if "T" in options.axes else []
-        results.append(tensor(outward(final.h)))
-        if final.c is not None:
-            results.append(tensor(outward(final.c)))
-        if saved is None:
-            return results, []
-        return results, [tensor(array) for array in saved.activations + saved.inputs[1:]]
+        kept = [] if saved is None else saved.activations + saved.inputs[1:]
+        return self.results(y, final), [self.place.tensor(array) for array in kept]
 
     def backward(
         self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
     ) -> list[Tensor]:
         """The gradients of the `needed` inputs, from those of `forward`'s results."""
         x, h, c, lengths, resets, seed, *weights = inputs
-        assert x is not None
         self._check(x, h, c, True)
-        network = self._bind(weights)
-        place, options, sequence = self.place, self.options, self._sequence_axes
+        network = self.bind(weights)
+        place, options = self.place, self.options
         # A graph that was traced without gradients has kept nothing.
         arrays = [place.array(_as_allocated(t)) for t in kept or self.forward(inputs, True)[1]]
-        layer_inputs = [sequence.inward(place.array(x)), *arrays[options.num_layers :]]
-        grad_y, *grad_final = grads if "T" in options.axes else (None, *grads)
+        layer_inputs = [self.sequence(x), *arrays[options.num_layers :]]
+        grad_y, *grad_final = grads if self._has_y else (None, *grads)
         need_x, need_h, need_c, _, _, _, *need_weights = needed
         wanted = dict(zip(self.weight_shapes, need_weights, strict=True))
         wanted["x"], wanted["state"] = need_x, need_h or need_c
         g = place.run(
             network.backward,
             Saved(layer_inputs, arrays[: options.num_layers]),
-            self._state(h, c),
+            self.state(h, c),
             self._steps(x, lengths, resets, checked=True),
             None if seed is None else Dropout(options.dropout, int(seed)),
-            None if grad_y is None else sequence.inward(place.array(grad_y)),
-            self._state(*grad_final),
+            None if grad_y is None else self.sequence(grad_y),
+            self.state(*grad_final),
             {name for name, need in wanted.items() if not need},
         )
-        found = [sequence.outward(g.x)] if need_x else []
+        found = [self._sequence_axes.outward(g.x)] if need_x else []
         for part, need in zip(g.initial, (need_h, need_c), strict=True):
             if need:
                 found.append(self._state_axes.outward(part))
@@ -133,7 +125,7 @@ class Plan:
         T, B = steps_and_rows(self.options.axes, x.shape)
         for spec in self.specs:
             self.device.check_size(spec, T, B, training)
-        if len(self._state_shapes) >= _REMEMBERED:
+        if len(self._state_shapes) >= REMEMBERED:
             self._state_shapes.clear()
         shapes = self._state_shapes[x.shape, training] = state_shapes(self.options, B)
         return shapes
@@ -149,7 +141,7 @@ class Plan:
             f"{self.dtype} and {name} tensor with {tensor.dtype}"
         )
 
-    def _bind(self, weights: list[Tensor]) -> Network:
+    def bind(self, weights: list[Tensor]) -> Network:
         """Layers over the weights' own memory. No value is remembered, so none can go stale.
 
         A weight that is not contiguous is replaced, in the caller's list, by a copy that is.
@@ -160,7 +152,7 @@ class Plan:
                 raise self._stranger("parameter", weight)
             if weight.shape != shape:
                 raise RuntimeError(f"Expected {name} size {shape}, got {list(weight.shape)}")
-            if not weight.is_contiguous() or weight.is_neg():
+            if not is_dense(weight):
                 weights[index] = weight.resolve_neg().contiguous()
         if not self.place.views_addresses:
             return self._new_network(weights)
@@ -169,20 +161,32 @@ class Plan:
         if network is None:
             if not all(addresses):
                 raise RuntimeError("a parameter has no memory: its storage has been freed")
-            if len(self._networks) >= _REMEMBERED:
+            if len(self._networks) >= REMEMBERED:
                 self._networks.clear()
             network = self._networks[addresses] = self._new_network(weights)
         return network
 
     def _new_network(self, weights: list[Tensor]) -> Network:
-        arrays = dict(zip(self.weight_shapes, map(self.place.weight, weights), strict=True))
+        place, arrays = self.place, {}
+        for name, weight in zip(self.weight_shapes, weights, strict=True):
+            array = place.array(weight)
+            # A network that is kept for later calls must not keep the weights alive.
+            arrays[name] = place.mover(array)(weight) if place.views_addresses else array
         layers = [
             self.device.layer(spec, layer_weights(arrays, spec, index), frozen=False)
             for index, spec in enumerate(self.specs)
         ]
         return Network(self.device, self.specs, layers)
 
-    def _state(self, h: Tensor | None, c: Tensor | None = None) -> State:
+    def sequence(self, tensor: Tensor) -> Array:
+        return self._sequence_axes.inward(self.place.array(tensor))
+
+    def results(self, y: Array, final: State) -> list[Tensor]:
+        tensor, outward, (h, c) = self.place.tensor, self._state_axes.outward, final
+        state = [tensor(outward(h))] if c is None else [tensor(outward(h)), tensor(outward(c))]
+        return [tensor(self._sequence_axes.outward(y)), *state] if self._has_y else state
+
+    def state(self, h: Tensor | None, c: Tensor | None = None) -> State:
         array, inward = self.place.array, self._state_axes.inward
         return State(
             None if h is None else inward(array(h)), None if c is None else inward(array(c))
@@ -192,11 +196,10 @@ class Plan:
         self, x: Tensor, lengths: Tensor | None, resets: Tensor | None, checked: bool
     ) -> Steps:
         if lengths is None and resets is None:
-            return _NO_STEPS
-        inward, array = self._sequence_axes.inward, self.place.array
+            return NO_STEPS
         return Steps(
             None if lengths is None else self._lengths(x, lengths.reshape(-1), checked),
-            None if resets is None else inward(array(resets.to(self.home))),
+            None if resets is None else self.sequence(resets.to(self.home)),
         )
 
     def _lengths(self, x: Tensor, lengths: Tensor, checked: bool) -> Array:
@@ -208,6 +211,11 @@ class Plan:
         return self.place.lengths(values) if B else None
 
 
+def is_dense(weight: Tensor) -> bool:
+    """Whether kernels can read a weight where it lies."""
+    return weight.is_contiguous() and not weight.is_neg()
+
+
 def _as_allocated(kept: Tensor) -> Tensor:
     """Dense and aligned, as kernels left it. A saved-tensor hook may hand back any layout."""
     if kept.is_contiguous() and not kept.storage_offset():
@@ -215,4 +223,4 @@ def _as_allocated(kept: Tensor) -> Tensor:
     return kept.clone(memory_format=torch.contiguous_format)
 
 
-plan = functools.lru_cache(_REMEMBERED)(Plan)
+plan = functools.lru_cache(REMEMBERED)(Plan)

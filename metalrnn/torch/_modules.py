@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from metalrnn.backend.protocol import Cell
-from metalrnn.torch import _arguments, _packed
-from metalrnn.torch._call import Options, check_shapes
+from metalrnn.torch import _arguments, _packed, _repeats
+from metalrnn.torch._call import Inputs, Options, check_shapes
 from metalrnn.torch._places import check_backend
+
+_CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Recurrent(nn.Module):
@@ -22,6 +25,13 @@ class Recurrent(nn.Module):
         check_backend(backend)
         super().__init__(*args, **kwargs)
         self.backend = backend
+
+    def _run(self, names: Sequence[str], options: Options, inputs: Inputs) -> Sequence[Tensor]:
+        """`names` are those of the weights."""
+        results = _arguments.run(options, inputs)
+        if not is_compiling():
+            _repeats.note(self, names, options, inputs)
+        return results
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", backend={self.backend!r}" if self.backend else "")
@@ -46,23 +56,25 @@ class _Layers(Recurrent, nn.RNNBase):
             resets: Booleans with the input's shape, less the features. True at t means that a new
                 sequence starts at t: no state and no gradient crosses from t - 1.
         """
-        if isinstance(input, Tensor):
-            rank = input.dim()
-            if rank != 3 and rank != 2:
-                raise ValueError(f"{self.mode}: Expected input to be 2D or 3D, got {rank}D instead")
-            options = self._options("TF" if rank == 2 else "BTF" if self.batch_first else "TBF")
-            h, c = _arguments.split_state(options, hx)
-            if lengths is not None:
-                lengths = _arguments.as_lengths(options, input, lengths)
-            if resets is not None:
-                resets = _arguments.as_resets(input, resets)
-            y, *final = self._run(options, input, h, c, lengths, resets)
-            return y, (final[0], final[1]) if self._cell == "lstm" else final[0]
-        if not isinstance(input, PackedSequence):
-            raise _arguments.not_a_tensor("input", input)
-        if lengths is not None or resets is not None:
-            raise ValueError("lengths and resets need a padded input, got a PackedSequence")
-        return self._forward_packed(input, hx)
+        is_plain = lengths is None and resets is None
+        results = _repeats.run(self, input, hx) if is_plain and not is_compiling() else None
+        if results is None:
+            if isinstance(input, PackedSequence):
+                if not is_plain:
+                    raise ValueError("lengths and resets need a padded input, got a PackedSequence")
+                return self._forward_packed(input, hx)
+            results = self._forward_padded(input, hx, lengths, resets)
+        return results[0], (results[1], results[2]) if len(results) == 3 else results[1]
+
+    def _forward_padded(self, x: Tensor, hx: Any, lengths: Any, resets: Any) -> Sequence[Tensor]:
+        rank = _arguments.rank(self.mode, x, (2, 3))
+        options = self._options("TF" if rank == 2 else "BTF" if self.batch_first else "TBF")
+        if lengths is not None:
+            lengths = _arguments.as_lengths(options, x, lengths)
+        if resets is not None:
+            resets = _arguments.as_resets(x, resets)
+        inputs = self._inputs(options, x, hx, lengths, resets)
+        return self._run(self._flat_weights_names, options, inputs)
 
     def _forward_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
         options, padding = self._options("TBF"), _packed.padding_of(packed)
@@ -70,9 +82,7 @@ class _Layers(Recurrent, nn.RNNBase):
         if hx is not None:
             check_shapes(options, x, *_arguments.split_state(options, hx))
             hx = self.permute_hidden(hx, packed.sorted_indices)
-        y, *final = self._run(
-            options, x, *_arguments.split_state(options, hx), padding.lengths, None
-        )
+        y, *final = _arguments.run(options, self._inputs(options, x, hx, padding.lengths, None))
         state: Any = tuple(final) if self._cell == "lstm" else final[0]
         output = PackedSequence(padding.pack(y), *packed[1:])
         return output, self.permute_hidden(state, packed.unsorted_indices)
@@ -91,11 +101,11 @@ class _Layers(Recurrent, nn.RNNBase):
             self.backend,
         )
 
-    def _run(self, options: Options, x: Tensor, *others: Tensor | None) -> Sequence[Tensor]:
+    def _inputs(self, options: Options, x: Tensor, hx: Any, *steps: Tensor | None) -> Inputs:
+        state = _arguments.split_state(options, hx)
         seed = _arguments.draw_seed(x) if options.dropout else None
         # By name: `_flat_weights` misses `functional_call` and parametrizations.
-        weights = [getattr(self, name) for name in self._flat_weights_names]
-        return _arguments.run(options, (x, *others, seed, *weights))
+        return x, *state, *steps, seed, *[getattr(self, name) for name in self._flat_weights_names]
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read each weight where it lies."""
@@ -104,31 +114,25 @@ class _Layers(Recurrent, nn.RNNBase):
 class _Step(Recurrent, nn.RNNCellBase):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The next state, as torch.nn's cell gives it."""
-        if not isinstance(input, Tensor):
-            raise _arguments.not_a_tensor("input", input)
-        rank, cell = input.dim(), self._cell
-        if rank != 2 and rank != 1:
-            raise ValueError(
-                f"{cell.upper()}Cell: Expected input to be 1D or 2D, got {rank}D instead"
-            )
-        biases = self._biases()
-        sizes = self.input_size, self.hidden_size, 0, 1, 1
-        options = Options(cell, *sizes, bool(biases), "BF" if rank == 2 else "F", 0.0, self.backend)
-        h, c = _arguments.split_state(options, hx)
-        inputs = input, h, c, None, None, None, self.weight_ih, self.weight_hh, *biases
-        final = _arguments.run(options, inputs)
-        return (final[0], final[1]) if cell == "lstm" else final[0]
+        final = None if is_compiling() else _repeats.run(self, input, hx)
+        if final is None:
+            final = self._step(input, hx)
+        return (final[0], final[1]) if len(final) == 2 else final[0]
 
-    def _biases(self) -> tuple[Tensor, ...]:
-        """Both or neither. Torch lets users set just one of them to None."""
-        first: Any = self.bias_ih
-        second: Any = self.bias_hh
-        if first is not None and second is not None:
-            return first, second
-        if first is None and second is None:
-            return ()
-        zeros = (second if first is None else first).new_zeros(self.weight_ih.shape[0])
-        return (zeros, second) if first is None else (first, zeros)
+    def _step(self, x: Tensor, hx: Any) -> Sequence[Tensor]:
+        axes = "BF" if _arguments.rank(f"{self._cell.upper()}Cell", x, (1, 2)) == 2 else "F"
+        weights = _both_biases_or_neither(*[getattr(self, name) for name in _CELL_WEIGHTS])
+        sizes, bias = (self.input_size, self.hidden_size, 0, 1, 1), len(weights) == 4
+        options = Options(self._cell, *sizes, bias, axes, 0.0, self.backend)
+        inputs = x, *_arguments.split_state(options, hx), None, None, None, *weights
+        return self._run(_CELL_WEIGHTS, options, inputs)
+
+
+def _both_biases_or_neither(ih: Tensor, hh: Tensor, *biases: Tensor | None) -> list[Tensor]:
+    """Torch lets users set just one of a cell's biases to None."""
+    if biases[0] is None and biases[1] is None:
+        return [ih, hh]
+    return [ih, hh, *[ih.new_zeros(ih.shape[0]) if bias is None else bias for bias in biases]]
 
 
 # `__module__` is the public one, so that pickles outlive any renaming of this file.

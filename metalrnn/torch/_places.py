@@ -1,6 +1,8 @@
 """Where a call runs, and how tensors become that device's arrays and back."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -29,7 +31,7 @@ _team = HostTeam(torch.get_num_threads, torch._C.__file__)
 class Place:
     """A device that works on copies of the tensors, which travel through the host."""
 
-    # Whether `weight` gives a bare view of an address, which may be kept for later calls.
+    # Whether the device reads the tensors' own memory, and finds it by address alone.
     views_addresses = False
 
     def __init__(self, device: Device, home: torch.device) -> None:
@@ -40,9 +42,16 @@ class Place:
         """A tensor of any strides, for reading during this call."""
         return self.device.borrow(host_view(tensor.cpu()), DTYPES[tensor.dtype])
 
-    def weight(self, tensor: Tensor) -> Array:
-        """A contiguous tensor, which the caller keeps alive."""
-        return self.array(tensor)
+    def mover(self, like: Array) -> Callable[[Tensor], Array]:
+        """A quicker `array` for tensors that are laid out as `like`, where `views_addresses`.
+
+        Its arrays are bare views of an address: they may be kept without keeping the tensor.
+        """
+        raise NotImplementedError
+
+    def shares(self, tensor: Tensor) -> bool:
+        """Whether `array` takes the tensor's memory as it is, where `views_addresses`."""
+        return not tensor.is_neg()
 
     def lengths(self, values: NDArray[np.int32]) -> Array:
         return self.device.borrow(values, values.dtype)
@@ -73,16 +82,10 @@ def host_view(tensor: Tensor) -> NDArray[Any]:
     return np.from_dlpack(_Capsule(to_dlpack(tensor)))  # type: ignore[arg-type]
 
 
-class _Address:
-    """Describes a contiguous tensor to NumPy without keeping it alive."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "shape": tuple(tensor.shape),
-            "typestr": DTYPES[tensor.dtype].str,
-        }
+# All of the process's memory: NumPy's quickest way to an array at a given address. It may not
+# start at 0, which NumPy would take for no memory.
+_FIRST_ADDRESS = 16
+_MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _FIRST_ADDRESS)).from_address(_FIRST_ADDRESS))
 
 
 class _Host(Place):
@@ -93,8 +96,9 @@ class _Host(Place):
     tensor = staticmethod(torch.from_numpy)  # type: ignore[assignment]
     run = staticmethod(_team.call)  # type: ignore[assignment]
 
-    def weight(self, tensor: Tensor) -> Array:
-        return np.asarray(_Address(tensor))
+    def mover(self, like: Array) -> Callable[[Tensor], Array]:
+        shape, dtype, strides = like.shape, like.dtype, like.strides
+        return lambda t: np.ndarray(shape, dtype, _MEMORY, t.data_ptr() - _FIRST_ADDRESS, strides)
 
 
 def check_backend(backend: str | None) -> None:

@@ -1,6 +1,6 @@
 """Shaders on tensors that already live on a GPU: torch's memory serves as the launcher's."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class Block:
 
     __slots__ = ("address", "tensor")
 
-    def __init__(self, tensor: Tensor, address: int = 0) -> None:
+    def __init__(self, tensor: Any, address: int = 0) -> None:
         self.tensor, self.address = tensor, address
 
 
@@ -37,11 +37,14 @@ class Resident(Place):
         self._adopt = launcher.adopt
 
     def array(self, tensor: Tensor) -> GpuArray:
-        if tensor.is_neg() or not (tensor.is_contiguous() or _is_addressable(tensor)):
+        if not self.shares(tensor):
             tensor = tensor.resolve_neg().contiguous()
         block, offset = self._adopt(tensor)
         layout = Layout(tuple(tensor.shape), tensor.stride(), offset)
         return GpuArray(block, DTYPES[tensor.dtype], layout)
+
+    def shares(self, tensor: Tensor) -> bool:
+        return not tensor.is_neg() and (tensor.is_contiguous() or _is_addressable(tensor))
 
     def tensor(self, array: GpuArray) -> Tensor:
         # In place, because autograd forbids in-place edits of a result that is a view.

@@ -134,7 +134,7 @@ def test_a_wrong_backend_or_model_changes_nothing():
 
 def test_a_named_device_is_used_or_refused():
     for name in {"metal", "cuda"} - set(mr.devices()):
-        refuses(mr.DeviceError, name, mt.LSTM, I, H, backend=name)
+        refuses(mr.DeviceError, f"(?i){name}", mt.LSTM, I, H, backend=name)
 
 
 def test_a_gpu_refuses_float64(gpu):
