@@ -5,11 +5,13 @@ Everything here is time-major, already checked, and in the device's own arrays. 
 """
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from metalrnn.backend.parameters import layer_weights, named_shapes
 from metalrnn.backend.protocol import Array, Device, Layer, LayerSpec, State, Steps
+
+NO_STEPS = Steps(None, None)
 
 _named_shapes = functools.lru_cache(256)(named_shapes)
 
@@ -72,6 +74,23 @@ class Network(NamedTuple):
         if not T:
             self._pass_through(final, initial)
         return x, final, saved
+
+    def inference(self, T: int, B: int) -> Callable[[Array, State], tuple[Array, State]]:
+        """`forward` for many plain calls of one shape. T and B are at least 1."""
+        if len(self.layers) > 1:
+            return lambda x, initial: self.forward(x, initial, NO_STEPS, None, False)[:2]
+        # One step of one layer is so short that it feels even the loop over the layers.
+        (spec,), forward, empty = self.specs, self.layers[0].forward, self.device.empty
+        D, P, dtype, has_c = spec.directions, spec.output_size, spec.dtype, spec.cell == "lstm"
+        y_shape, h_shape, c_shape = (T, B, D * P), (D, B, P), (D, B, spec.hidden_size)
+
+        def run(x: Array, initial: State) -> tuple[Array, State]:
+            y = empty(y_shape, dtype)
+            final = State(empty(h_shape, dtype), empty(c_shape, dtype) if has_c else None)
+            forward(x, initial, NO_STEPS, y, final, None)
+            return y, final
+
+        return run
 
     def backward(
         self,

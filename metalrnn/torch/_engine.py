@@ -6,13 +6,14 @@ the tensors' values is worked out once, in a `Plan`.
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from metalrnn import _checks
-from metalrnn._network import Dropout, Network, Saved
+from metalrnn._network import NO_STEPS, Dropout, Network, Saved
 from metalrnn.backend.parameters import layer_specs, layer_weights, named_shapes
 from metalrnn.backend.protocol import Array, LayerSpec, State, Steps
 from metalrnn.torch import _places
@@ -20,7 +21,6 @@ from metalrnn.torch._call import Inputs, Options, check_shapes, state_shapes, st
 
 # Plans, shapes and bindings are small and cheap to remake. The bound keeps memory flat.
 REMEMBERED = 256
-NO_STEPS = Steps(None, None)
 
 
 class _Axes(NamedTuple):
@@ -34,8 +34,8 @@ _AXES = {
     "TBF": _Axes(lambda a: a, lambda a: a),
     "BTF": _Axes(lambda a: a.swapaxes(0, 1), lambda a: a.swapaxes(0, 1)),
     "TF": _Axes(lambda a: a[:, None], lambda a: a[:, 0]),
-    "BF": _Axes(lambda a: a[None], lambda a: a[0]),
-    "F": _Axes(lambda a: a[None, None], lambda a: a[0, 0]),
+    "BF": _Axes(itemgetter(None), itemgetter(0)),
+    "F": _Axes(itemgetter((None, None)), itemgetter((0, 0))),
 }
 
 

@@ -29,7 +29,19 @@ _OPTIONS = (
 def forward(options: Options, inputs: Inputs, keep: bool) -> list[Tensor]:
     """The module's results, followed by what was kept for `backward`."""
     tensors = *inputs[:FIRST_WEIGHT], list(inputs[FIRST_WEIGHT:])
-    return list(torch.ops.metalrnn.rnn.default(*tensors, keep, *options))
+    x = inputs[0]
+    width = _kept_width(x.dtype, x.device, options.backend, *options[:-3]) if keep else 0
+    return list(torch.ops.metalrnn.rnn.default(*tensors, width, *options))
+
+
+def _kept_width(dtype: torch.dtype, home: torch.device, backend: str | None, *sizes: Any) -> int:
+    """Stands in the graph, so that code cached for another release's width is not reused."""
+    plan = _engine.plan(Options._make((*sizes, "TBF", 0.0, backend)), dtype, home)
+    return plan.device.saved_width(plan.specs[0])
+
+
+# What `torch.compiler.assume_constant_result` does, without its second of importing Dynamo.
+vars(_kept_width)["_dynamo_marked_constant"] = True
 
 
 def backward(
@@ -48,12 +60,12 @@ def unpack(arguments: Sequence[Any]) -> tuple[Options, list[Any], Sequence[Any]]
 
 
 @torch.library.custom_op(
-    "metalrnn::rnn", mutates_args=(), schema=f"({_INPUTS}, bool keep, {_OPTIONS}) -> Tensor[]"
+    "metalrnn::rnn", mutates_args=(), schema=f"({_INPUTS}, int kept_width, {_OPTIONS}) -> Tensor[]"
 )
 def rnn(*arguments: Any) -> list[Tensor]:
-    options, inputs, (keep,) = unpack(arguments)
+    options, inputs, (kept_width,) = unpack(arguments)
     plan = _engine.plan(options, inputs[0].dtype, inputs[0].device)
-    results, kept = plan.forward(inputs, keep, tidy=True)  # an operator must be a pure function
+    results, kept = plan.forward(inputs, kept_width > 0, tidy=True)  # operators must be pure
     return results + kept
 
 
@@ -76,12 +88,12 @@ def _new_sequence(options: Options, x: Tensor, features: int) -> Tensor:
 
 @rnn.register_fake
 def _rnn_fake(*arguments: Any) -> list[Tensor]:
-    options, (x, h, c, *_), (keep,) = unpack(arguments)
+    options, (x, h, c, *_), (kept_width,) = unpack(arguments)
     check_shapes(options, x, h, c)
     T, B = steps_and_rows(options.axes, x.shape)
     features = options.directions * (options.proj_size or options.hidden_size)
     shapes = state_shapes(options, B)
-    if keep:
+    if kept_width:
         plan = _engine.plan(options, x.dtype, x.device)
         shapes += [(T, B, plan.device.saved_width(spec)) for spec in plan.specs]
         shapes += [(T, B, features)] * (options.num_layers - 1)

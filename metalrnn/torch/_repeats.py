@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 from metalrnn.backend.protocol import State
 from metalrnn.torch import _autograd, _engine
 from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options
-from metalrnn.torch._engine import NO_STEPS, REMEMBERED, Plan
+from metalrnn.torch._engine import REMEMBERED, Plan
 
 # What `Options` is made from. A cell lacks some.
 _SETTINGS = (
@@ -43,11 +43,12 @@ class _Repeat:
         self._grad_enabled = is_grad_enabled()
         self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
-        self._plan, self._network = plan, plan.bind(list(weights))
+        self._run, self._results = plan.place.run, plan.results
         arrays = plan.sequence(x), *plan.state(h, c)
         self._views = [None if array is None else plan.place.mover(array) for array in arrays]
+        self._forward = plan.bind(list(weights)).inference(*arrays[0].shape[:2])
 
-    def __call__(self, attributes: dict[str, Any], x: Any, hx: Any) -> list[Tensor] | None:
+    def serve(self, attributes: dict[str, Any], x: Any, hx: Any) -> list[Tensor] | None:
         parameters = attributes["_parameters"]
         try:
             weights = self._get_weights(parameters)
@@ -71,11 +72,9 @@ class _Repeat:
             and not get_eval_frame_callback()
         ):
             return None
-        plan = self._plan
         initial = State(view_h and view_h(state[0]), view_c and view_c(state[1]))
-        arguments = view_x(x), initial, NO_STEPS, None, False
-        y, final, _ = plan.place.run(self._network.forward, *arguments)
-        return plan.results(y, final)
+        y, final = self._run(self._forward, view_x(x), initial)
+        return self._results(y, final)
 
 
 # By the id of the module. A repeat checks all that it depends on, so a reused id does no harm.
@@ -86,7 +85,7 @@ _last_shapes: dict[int, Sequence[int]] = {}
 def run(module: nn.Module, x: Any, hx: Any) -> list[Tensor] | None:
     """Those of y, h and c that the module has, or None if the call is no repeat."""
     repeat = _repeats.get(id(module))
-    return None if repeat is None else repeat(module.__dict__, x, hx)
+    return None if repeat is None else repeat.serve(module.__dict__, x, hx)
 
 
 def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inputs) -> None:
@@ -95,7 +94,7 @@ def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inpu
         return
     if not _autograd.is_direct(inputs):
         return
-    if len(_last_shapes) >= REMEMBERED:
+    if len(_last_shapes) + len(_repeats) >= REMEMBERED:
         _last_shapes.clear()
         _repeats.clear()
     x, key = inputs[0], id(module)
@@ -105,6 +104,7 @@ def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inpu
         given = [tensor for tensor in inputs[:3] if tensor is not None]
         if plan.place.views_addresses and all(map(plan.place.shares, given)):
             _repeats[key] = _Repeat(module, names, plan, inputs)
+            del _last_shapes[key]  # if calls keep missing, not every one pays for a new repeat
 
 
 def _is_read_in_place(module: nn.Module, names: Sequence[str], inputs: Inputs) -> bool:

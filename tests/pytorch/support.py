@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import metalrnn as mr
@@ -54,6 +55,19 @@ class Draw:
         if isinstance(module, nn.GRU | nn.GRUCell):
             return h
         return h, self(*layers, *batch, module.hidden_size)
+
+
+class Recorder(TorchDispatchMode):
+    """Collects the calls of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "metalrnn":
+            self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))
 
 
 def floats(tree):

@@ -124,6 +124,6 @@ def test_memory_levels_off_over_many_calls_and_shapes():
         gc.collect()
         return process.memory_info().rss
 
-    shapes = [(steps, rows) for steps in range(1, 101) for rows in range(1, 21)]
-    before = resident_after(shapes[::-4])
-    assert resident_after(shapes + [(3, 2)] * 3000) - before < 4 * 2**20
+    before = resident_after([(steps, 2) for steps in range(600, 0, -2)])
+    later = [(steps, 1) for steps in range(1, 600)] + [(3, 2)] * 2000
+    assert resident_after(later) - before < 4 * 2**20

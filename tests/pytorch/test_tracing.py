@@ -4,10 +4,19 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import metalrnn.torch as mt
-from tests.pytorch.support import B, Draw, H, I, T, assert_tensors_close, compare, plain_call
+from tests.pytorch.support import (
+    B,
+    Draw,
+    H,
+    I,
+    Recorder,
+    T,
+    assert_tensors_close,
+    compare,
+    plain_call,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 
@@ -21,19 +30,6 @@ class Tagger(nn.Module):
     def forward(self, x):
         y, (_, c) = self.rnn(self.before(x).tanh())
         return self.after(y).sin(), c.cos()
-
-
-class Recorder(TorchDispatchMode):
-    """Collects the calls of our operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "metalrnn":
-            self.calls.append((operator, args))
-        return operator(*args, **(kwargs or {}))
 
 
 @pytest.fixture(autouse=True)
@@ -77,21 +73,15 @@ def test_a_compiled_model_is_right_across_its_graph_break(target):
 
 
 def test_with_allow_rnn_there_is_one_graph_for_every_length():
-    graphs = []
-
-    def count(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
     def lengths(model, draw):
         return [model(draw(B, steps, I)) for steps in (7, 8, 9)]
 
     def use(model, draw):
-        return lengths(torch.compile(model, backend=count, fullgraph=True, dynamic=True), draw)
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+        return lengths(compiled, draw)
 
-    with torch._dynamo.config.patch(allow_rnn=True):
+    with torch._dynamo.config.patch(allow_rnn=True, error_on_recompile=True):
         compare(Tagger(), use, expected=lengths)
-    assert len(graphs) == 1
 
 
 def test_inductor_agrees_about_layouts():

@@ -75,7 +75,7 @@ def test_a_changed_weight_is_seen(kind, name, change, target):
         floats(plain_call(module, draw))[0].sum().backward()
         module.zero_grad()
         with torch.no_grad():
-            before = plain_call(module, draw)
+            before = [plain_call(module, draw) for _ in range(3)]
         change(module, name)
         with torch.no_grad():
             after = plain_call(module, draw)
