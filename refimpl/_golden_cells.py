@@ -20,7 +20,8 @@ Parameters: TypeAlias = tuple[Floats, Floats, Floats, Floats, Floats]
 
 @helper
 def sigmoid(x: float) -> float:
-    return 1.0 / (1.0 + math.exp(-x))
+    one = type(x)(1)  # a bare 1.0 would lift a float32 run to float64
+    return one / (one + math.exp(-x))
 
 
 @helper

@@ -2,7 +2,7 @@
 
 Case files rely on these values for ever, so they come from SHAKE-128 and from arithmetic that IEEE
 754 fixes to the bit, never from a library's random stream. The functions are also pasted into
-reproductions, and so use nothing but `hashlib`, `math` and `np`.
+reproductions, and so use nothing but `hashlib`, `math`, `np` and `mr`.
 """
 
 import hashlib
@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+import metalrnn as mr
 
 Array: TypeAlias = NDArray[Any]
 
@@ -83,19 +85,19 @@ def layout_of(view: Array) -> tuple[Array, tuple[int, ...], tuple[int, ...], int
     return owner.ravel("K"), view.shape, tuple(s // view.itemsize for s in view.strides), offset
 
 
-def as_tensor(xp: Any, data: Array, **device: str) -> Any:
+def as_tensor(data: Array, device: str) -> Any:
     """A tensor with the array's values, strides and offset."""
-    storage, *layout = layout_of(data)
-    return xp.as_strided(xp.asarray(storage, **device), *layout)
+    storage, shape, strides, offset = layout_of(data)
+    return mr.as_strided(mr.asarray(storage, device), shape, strides, offset)
 
 
-def bounded(xp: Any, data: Array, axis: int, rows: Any, **device: str) -> Any:
+def bounded(data: Array, axis: int, rows: Any) -> Any:
     """A tensor with the array's values, whose axis has the bounded size of `rows`: 1, 2, 3, ..."""
     edges = [(int(i == axis), int(i == axis)) for i in range(data.ndim)]
     padded = np.pad(data, edges, constant_values=np.nan if data.dtype.kind == "f" else 1)
-    return xp.take(xp.asarray(padded, **device), rows, axis=axis)
+    return mr.take(mr.asarray(padded, rows.device), rows, axis=axis)
 
 
-def bounded_rows(xp: Any, size: int, **device: str) -> Any:
+def bounded_rows(size: int, device: str) -> Any:
     """The indices 1 to `size`, under a bound that is larger by two."""
-    return xp.nonzero(xp.asarray(np.pad(np.ones(size, bool), 1), **device))[0]
+    return mr.nonzero(mr.asarray(np.pad(np.ones(size, bool), 1), device))[0]

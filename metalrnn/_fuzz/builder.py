@@ -33,7 +33,7 @@ class Builder:
         self.dice = dice
         self.steps: list[Step] = []
         self._machine = Machine()
-        self._dtypes = ("float32",) * 4 + DTYPES[: None if float64 else -1]
+        self._dtypes = ("float32",) * 4 + ("uint8",) * 2 + DTYPES[: None if float64 else -1]
         self._rows: dict[Bounded, int] = {}  # for each bounded size, indices of that size
         self._results: list[int] = []
 
@@ -71,7 +71,12 @@ class Builder:
     def recent(self) -> int:
         """Mostly the last result, so that operations form chains."""
         if not self._results:
-            return self.operand(self._new_shape(), self.any_dtype())
+            shape: Shape = self._new_shape()
+            if shape and self.dice.one_in(3):
+                axis = self.dice.below(len(shape))
+                rows = self.add("nonzero", self.mask(shape[axis : axis + 1]), axis=0)
+                shape = shapes.taken(shape, self.shape(rows), axis)
+            return self.operand(shape, self.any_dtype())
         back = self.dice.pick((0, 0, 0, 0, 0, 1, 2, 3))
         return self._results[-1 - back % len(self._results)]
 

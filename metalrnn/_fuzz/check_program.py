@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+import metalrnn as mr
 from metalrnn._fuzz import compare
 from metalrnn._fuzz.arrays import Array
 from metalrnn._fuzz.case import Program, Step
@@ -12,26 +13,24 @@ from metalrnn._fuzz.compare import Wrong
 from metalrnn._fuzz.model import Machine, Value
 from metalrnn._fuzz.operations import OPERATIONS
 from metalrnn._fuzz.shapes import Bounded, Refusal
-from metalrnn._fuzz.targets import Library
 from metalrnn.backend.accuracy import TOLERANCE
 
 _TOLERANCE = TOLERANCE | {np.dtype(np.float16): 2e-3}
 
 
 class _Placed:
-    """The target's namespace, with new tensors on its device."""
+    """metalrnn's namespace, with new tensors on one device."""
 
-    def __init__(self, library: Library) -> None:
-        self._xp = library.xp
-        self.asarray = functools.partial(library.xp.asarray, **library.placement)
-        self.full = functools.partial(library.xp.full, **library.placement)
+    def __init__(self, device: str) -> None:
+        self.asarray = functools.partial(mr.asarray, device=device)
+        self.full = functools.partial(mr.full, device=device)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._xp, name)
+        return getattr(mr, name)
 
 
-def check_program(library: Library, program: Program) -> None:
-    xp, machine = _Placed(library), Machine()
+def check_program(device: str, program: Program) -> None:
+    xp, machine = _Placed(device), Machine()
     tensors: list[Any] = []
     for number, step in enumerate(program.steps):
         operation = OPERATIONS[step.op]

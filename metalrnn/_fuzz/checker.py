@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+import metalrnn as mr
 from metalrnn import refimpl
-from metalrnn._fuzz import arguments, compare
+from metalrnn._fuzz import arguments, arrays, compare
 from metalrnn._fuzz.case import Call, Case, Gates, Program, Recurrent
 from metalrnn._fuzz.check_program import check_program
 from metalrnn._fuzz.check_recurrent import RecurrentChecker
@@ -81,9 +82,9 @@ class Checker:
             return recurrent.forward(call)
         assert isinstance(self._target, Library)
         if isinstance(call, Program):
-            check_program(self._target, call)
+            check_program(self._target.device, call)
         else:
-            _check_gates(self._target, call)
+            _check_gates(self._target.device, call)
         return None
 
     def _attempt(
@@ -121,11 +122,11 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}\n(raised in {place})"
 
 
-def _check_gates(library: Library, call: Gates) -> None:
+def _check_gates(device: str, call: Gates) -> None:
     inputs = arguments.build(arguments.gate_inputs(call))
     given = inputs
     if call.container == "tensor":
-        given = {name: library.tensor(data) for name, data in inputs.items()}
+        given = {name: arrays.as_tensor(data, device) for name, data in inputs.items()}
     names = ("h", "c", "grad_preactivation", "grad_c_prev")
     order = ("preactivation", "c_prev", "grad_h", "grad_c")
     z, c_prev, grad_h, grad_c = map(inputs.get, order)
@@ -135,8 +136,8 @@ def _check_gates(library: Library, call: Gates) -> None:
     )
     z, c_prev, grad_h, grad_c = map(given.get, order)
     found = (
-        *library.xp.lstm_gates(z, c_prev, **library.placement),
-        *library.xp.lstm_gates_backward(z, c_prev, grad_h, grad_c, **library.placement),
+        *mr.lstm_gates(z, c_prev, device=device),
+        *mr.lstm_gates_backward(z, c_prev, grad_h, grad_c, device=device),
     )
     for name, got, want in zip(names, found, wanted, strict=True):
         compare.require_close(name, np.asarray(got), want, TOLERANCE[np.dtype(call.dtype)])

@@ -14,7 +14,7 @@ from metalrnn._fuzz.case import Program
 from metalrnn._fuzz.dice import Dice, weighted
 from metalrnn._fuzz.shapes import Bounded, Refusal, Shape
 
-_MOVES_AT_MOST = 7
+_MOVES_AT_MOST = 12
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -32,7 +32,7 @@ def draw_program(dice: Dice, float64: bool) -> Program:
 def _move(draw: st.DrawFn, builder: Builder) -> bool:
     """A strategy of its own, so that Hypothesis can delete a move as a whole."""
     dice = Dice(draw)
-    if builder.steps and not dice.below(6):
+    if builder.steps and not dice.below(9):
         return False
     dice.pick(_MOVES)(builder, builder.recent())
     return True
@@ -201,6 +201,8 @@ def _loss(b: Builder, t: int) -> None:
 
 
 def _reduce(b: Builder, t: int) -> None:
+    if b.shape(t) and b.dice.one_in(4):
+        t = b.add("slice", t, axis=0, start=shapes.room(b.shape(t)[0]), step=1)  # leaves nothing
     axes = b.dice.subset(range(len(b.shape(t))))
     options = {"axis": axes[0] if len(axes) == 1 else axes} if axes else {}
     b.add(b.dice.pick(("sum", "sum", "mean")), t, **options, keepdims=b.dice.one_in(4))
@@ -226,16 +228,16 @@ _WEIGHTS: dict[Callable[[Builder, int], None], int] = {
     _convert: 5,
     _arithmetic: 7,
     _reduce: 4,
-    _bound: 7,
+    _bound: 5,
     _write: 5,
     _scatter: 4,
     _join: 3,
     _take: 3,
-    _activation: 3,
+    _activation: 4,
     _loss: 2,
     _product: 3,
     _where: 1,
     _as_strided: 1,
-    _mix_bounds: 1,
+    _mix_bounds: 2,
 }
 _MOVES = weighted(_WEIGHTS)

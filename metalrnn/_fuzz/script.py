@@ -70,8 +70,6 @@ class _Writer:
             self.import_line += " as mr"
         elif module == "torch" and self._name in TORCH_DEVICES:
             self._namespace, self._placement = "torch.nn", {"device": self._name}
-        elif self._is_library:
-            self.import_line += f"\n\nmr = {module}.{self._name}"
         else:
             self._factory = f"{module}.{self._name}"
         self._modules: dict[tuple[object, ...], str] = {}
@@ -165,14 +163,14 @@ class _Writer:
         mr, lines = Source("mr"), []
         if isinstance(call, Recurrent) and call.container != "tensor":
             size = call.batch if call.container == "bounded batch" else call.steps
-            lines.append(f"rows = {Source('bounded_rows')(mr, size, **self._placement)}")
+            lines.append(f"rows = {Source('bounded_rows')(size, **self._placement)}")
         for name in names:
             data = Source(name)
             axis = arguments.bounded_axis(call, name) if isinstance(call, Recurrent) else None
             if axis is not None:
-                tensor = Source("bounded")(mr, data, axis, Source("rows"), **self._placement)
+                tensor = Source("bounded")(data, axis, Source("rows"))
             elif name in call.views:
-                tensor = Source("as_tensor")(mr, data, **self._placement)
+                tensor = Source("as_tensor")(data, **self._placement)
             else:
                 tensor = mr.asarray(data, **self._placement)
             lines.append(f"{name} = {tensor}")

@@ -20,7 +20,7 @@ from metalrnn._fuzz import draw
 from metalrnn._fuzz.case import Case
 from metalrnn._fuzz.targets import Abilities
 
-_BYTES = 2048  # several times what the longest case draws
+_BYTES = 4096  # several times what the longest case draws
 
 
 class _Fails(Exception):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-import metalrnn
+import metalrnn as mr
 from metalrnn._fuzz import arguments, arrays
 from metalrnn._fuzz.arrays import Array
 from metalrnn._fuzz.case import Recurrent
@@ -47,8 +47,8 @@ class Abilities(NamedTuple):
 
     @property
     def is_library(self) -> bool:
-        """Whether it has all of metalrnn's interface, and so is held to all of its promises."""
-        return "program" in self.kinds
+        """Whether it is metalrnn itself, and so is held to all of its promises."""
+        return self.device is not None
 
 
 class Interface(NamedTuple):
@@ -76,25 +76,23 @@ class Network(Protocol):
 
 
 class Library:
-    """metalrnn on one device, or any namespace with its interface."""
+    """metalrnn on one device."""
 
-    def __init__(self, name: str, xp: Any, device: str | None = None) -> None:
-        self.xp = xp
-        self.placement = {"device": device} if device else {}
-        kinds = ("lstm", "gru", "gates", "program")
-        opened = registry.get(device or "auto")
-        kernels = tuple(sorted(opened.kernels())) if device else ()
+    def __init__(self, name: str) -> None:
+        device = registry.get(name)
+        self.device = device.name
         self.abilities = Abilities(
-            name, kinds, np.dtype("float64") in opened.dtypes, kernels, device
+            f"{device.name} ({device.description})",
+            ("lstm", "gru", "gates", "program"),
+            np.dtype("float64") in device.dtypes,
+            tuple(sorted(device.kernels())),
+            device.name,
         )
 
     def network(self, call: Recurrent) -> Network:
-        options = call.constructor() | self.placement | {"dtype": call.dtype}
-        module = getattr(self.xp, call.kind.upper())(call.input_size, call.hidden_size, **options)
-        return ArrayNetwork(module, self)
-
-    def tensor(self, data: Array) -> Any:
-        return arrays.as_tensor(self.xp, data, **self.placement)
+        make: Callable[..., Any] = mr.LSTM if call.kind == "lstm" else mr.GRU
+        options = call.constructor() | {"device": self.device, "dtype": call.dtype}
+        return ArrayNetwork(make(call.input_size, call.hidden_size, **options), self.device)
 
 
 class Factories:
@@ -127,8 +125,7 @@ class Factories:
 
 def open_target(target: Target) -> Library | Factories:
     if target.source is None:
-        device = registry.get(target.device)
-        return Library(f"{device.name} ({device.description})", metalrnn, device.name)
+        return Library(target.device)
     module, _, attribute = target.source.partition(":")
     if module == "torch" and attribute in TORCH_DEVICES:
         from metalrnn._fuzz.torch_network import torch_factories
@@ -138,8 +135,6 @@ def open_target(target: Target) -> Library | Factories:
         choices = ", ".join(f"torch:{device}" for device in TORCH_DEVICES)
         raise TargetError(f"a target must be {choices} or package.module:factory")
     found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
-    if hasattr(found, "asarray"):
-        return Library(target.source, found)
     if not callable(found):
         raise TargetError(f"{attribute} must be callable, got {type(found).__name__}")
     return Factories(target.source, {"gru" if "gru" in attribute.lower() else "lstm": found})
@@ -150,8 +145,8 @@ class ArrayNetwork:
 
     interface = Interface(uses_torch=False)
 
-    def __init__(self, module: Any, library: Library | None) -> None:
-        self._module, self._library = module, library
+    def __init__(self, module: Any, device: str | None) -> None:
+        self._module, self._device = module, device
 
     def load(self, weights: dict[str, Array]) -> None:
         self._module.load_state_dict(weights)
@@ -179,17 +174,16 @@ class ArrayNetwork:
 
     def _contain(self, call: Recurrent, inputs: dict[str, Array]) -> tuple[dict[str, Any], Any]:
         """The arguments in the call's container, and their bounded size if they have one."""
-        if call.container == "array" or self._library is None:
+        if call.container == "array" or self._device is None:
             return inputs, None
-        xp, placement = self._library.xp, self._library.placement
-        given = {name: self._library.tensor(data) for name, data in inputs.items()}
+        given = {name: arrays.as_tensor(data, self._device) for name, data in inputs.items()}
         if call.container == "tensor":
             return given, None
         size = call.batch if call.container == "bounded batch" else call.steps
-        rows = arrays.bounded_rows(xp, size, **placement)
+        rows = arrays.bounded_rows(size, self._device)
         for name, data in inputs.items():
             if (axis := arguments.bounded_axis(call, name)) is not None:
-                given[name] = arrays.bounded(xp, data, axis, rows, **placement)
+                given[name] = arrays.bounded(data, axis, rows)
         return given, rows.shape[0]
 
 
