@@ -107,9 +107,11 @@ class Network(NamedTuple):
         T, B, _ = saved.inputs[0].shape
         grad_initial = State(None, None) if "state" in skip else self._new_state(B)
         grad_weights = self._new_weights(skip)
-        for index in reversed(range(len(self.layers))):
+        lowest = self._lowest_wanted(grad_weights) if "x" in skip and "state" in skip else 0
+        for index in reversed(range(lowest, len(self.layers))):
             spec, x = self.specs[index], saved.inputs[index]
-            grad_x = device.empty(x.shape, spec.dtype) if index or "x" not in skip else None
+            is_passed_on = index > lowest or "x" not in skip
+            grad_x = device.empty(x.shape, spec.dtype) if is_passed_on else None
             if T and B:
                 self.layers[index].backward(
                     x,
@@ -122,7 +124,7 @@ class Network(NamedTuple):
                     self._share(grad_initial, index),
                     layer_weights(grad_weights, spec, index),
                 )
-                if index and dropout:
+                if index > lowest and dropout:
                     device.dropout(grad_x, *dropout, index - 1)
             grad_y = grad_x
         if not (T and B):
@@ -130,6 +132,13 @@ class Network(NamedTuple):
             for gradient in grad_weights.values():
                 device.fill(gradient, 0.0)
         return Gradients(grad_y, grad_initial, grad_weights)
+
+    def _lowest_wanted(self, grad_weights: dict[str, Array]) -> int:
+        """The first layer with a weight that is not frozen. No gradient need go below it."""
+        for index, spec in enumerate(self.specs[:-1]):
+            if any(g is not None for w in layer_weights(grad_weights, spec, index) for g in w):
+                return index
+        return len(self.specs) - 1
 
     def _new_state(self, B: int) -> State:
         spec, empty = self.specs[0], self.device.empty

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -28,7 +29,7 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     plan = _engine.plan(options, x.dtype, x.device)
     # Forward-mode AD must reach the Function, to be refused rather than ignored.
     if keep or forward_ad._current_level >= 0:
-        return _Eager.apply(plan, *inputs)  # type: ignore[no-any-return]
+        return _Eager.apply(plan, *inputs)  # type: ignore[no-any-return, no-untyped-call]
     return plan.forward(inputs, False)[0]
 
 
@@ -57,7 +58,7 @@ def _run_operator(options: Options, inputs: Inputs, keep: bool) -> Sequence[Tens
     if is_compiling():
         return _operators.forward(options, inputs, keep)
     if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return _Transformable.apply(options, keep, *inputs)  # type: ignore[no-any-return]
+        return _Transformable.apply(options, keep, *inputs)  # type: ignore[no-any-return, no-untyped-call]
     # torch.jit.trace demands the same graph with gradients and without.
     return _operators.forward(options, inputs, keep and not _get_tracing_state())
 
@@ -82,7 +83,8 @@ def _gradients(ctx: Any, grads: Inputs, needed: Sequence[bool], eager: bool) -> 
     if eager and not torch.is_grad_enabled() and not _is_watched(grads):
         found = ctx.plan.backward(inputs, kept, grads, needed)
     else:
-        found = _FirstDerivative.apply(options, tuple(needed), *saved, *grads)
+        arguments = options, tuple(needed), *saved, *grads
+        found = _FirstDerivative.apply(*arguments)  # type: ignore[no-untyped-call]
     remaining = iter(found)
     return [next(remaining) if need else None for need in needed]
 
@@ -91,6 +93,11 @@ def _in_memory(grad: Tensor | None) -> Tensor | None:
     """Autograd has two kinds of gradient with no array behind them: lazy zeros and sparse ones."""
     if grad is None or grad._is_zerotensor():
         return None
+    if not is_compiling() and is_legacy_batchedtensor(grad):
+        raise NotImplementedError(
+            "metalrnn's recurrent modules do not take is_grads_batched=True or vectorize=True: "
+            "use torch.func.jacrev or torch.func.vmap"
+        )
     return grad.to_dense() if grad.is_sparse else grad
 
 

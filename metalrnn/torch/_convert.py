@@ -44,7 +44,7 @@ def convert(model: Model, backend: str | None = None) -> Model:
         elif _torch_class(type(module)):
             if not isinstance(module, Recurrent):
                 module.__class__ = _class_for(module)
-            module.backend = backend  # type: ignore[assignment]
+            module.backend = backend
     return model
 
 
@@ -69,7 +69,7 @@ def _obstacle(module: nn.Module) -> str | None:
 
 
 def _class_for(module: nn.Module) -> type:
-    cls = type(module)
+    cls: type = type(module)
     if not parametrize.is_parametrized(module):
         return _converted(cls)
     # Torch gave it a class of its own, and goes back to that class's first base on removal.

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from metalrnn.backend.protocol import Cell
@@ -33,6 +34,19 @@ class Recurrent(nn.Module):
             _repeats.note(self, names, options, inputs)
         return results
 
+    def _as_leaf(self, input: Proxy, hx: Any, **keywords: Any) -> Any:
+        """`torch.fx` records a call of torch.nn's modules without looking inside. So with ours."""
+        tracer: Any = input.tracer
+        return tracer.create_proxy(
+            "call_module", tracer.path_of_module(self), (input, hx), keywords
+        )
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(
+            "TorchScript cannot compile metalrnn's modules: use torch.export or torch.jit.trace, "
+            "or load the state dict into an unconverted model"
+        )
+
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", backend={self.backend!r}" if self.backend else "")
 
@@ -45,7 +59,7 @@ class _Layers(Recurrent, nn.RNNBase):
         *,
         lengths: Any = None,
         resets: Any = None,
-    ) -> tuple[Any, Any]:
+    ) -> Any:
         """The output and the final state, as torch.nn's module gives them.
 
         Args:
@@ -59,6 +73,8 @@ class _Layers(Recurrent, nn.RNNBase):
         is_plain = lengths is None and resets is None
         results = _repeats.run(self, input, hx) if is_plain and not is_compiling() else None
         if results is None:
+            if isinstance(input, Proxy):
+                return self._as_leaf(input, hx, lengths=lengths, resets=resets)
             if isinstance(input, PackedSequence):
                 if not is_plain:
                     raise ValueError("lengths and resets need a padded input, got a PackedSequence")
@@ -112,10 +128,24 @@ class _Layers(Recurrent, nn.RNNBase):
 
 
 class _Step(Recurrent, nn.RNNCellBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, device, dtype, backend=backend)
+
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The next state, as torch.nn's cell gives it."""
         final = None if is_compiling() else _repeats.run(self, input, hx)
         if final is None:
+            if isinstance(input, Proxy):
+                return self._as_leaf(input, hx)
             final = self._step(input, hx)
         return (final[0], final[1]) if len(final) == 2 else final[0]
 
@@ -138,14 +168,14 @@ def _both_biases_or_neither(ih: Tensor, hh: Tensor, *biases: Tensor | None) -> l
 # `__module__` is the public one, so that pickles outlive any renaming of this file.
 
 
-class LSTM(_Layers, nn.LSTM):  # type: ignore[misc]
+class LSTM(_Layers, nn.LSTM):
     """`torch.nn.LSTM` on our kernels. `backend` names a device; None follows the tensors."""
 
     __module__ = "metalrnn.torch"
     _cell = "lstm"
 
 
-class GRU(_Layers, nn.GRU):  # type: ignore[misc]
+class GRU(_Layers, nn.GRU):
     """`torch.nn.GRU` on our kernels. `backend` names a device; None follows the tensors."""
 
     __module__ = "metalrnn.torch"

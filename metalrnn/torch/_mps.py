@@ -16,7 +16,7 @@ from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers.metal import check_stamps
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
-from metalrnn.torch._places import Place, Result
+from metalrnn.torch._places import Place
 from metalrnn.torch._resident import ALIGNMENT, Block, Resident
 
 _MAX_UNCHECKED = 256  # launches; bounds the memory that their stamps take
@@ -116,7 +116,7 @@ class MpsLauncher:
 
     def read(self, buffer: Block, start: int, nbytes: int) -> NDArray[np.uint8]:
         self.synchronize()
-        data = buffer.tensor.view(torch.uint8)[start : start + nbytes]
+        data: Tensor = buffer.tensor.view(torch.uint8)[start : start + nbytes]
         return data.to("cpu", copy=True).numpy()
 
     def synchronize(self) -> None:
@@ -128,24 +128,20 @@ class MpsLauncher:
             check_stamps(self.name, shader, stamps[: len(own)])
             stamps = stamps[len(own) :]
 
-
-class _MpsPlace(Resident):
-    def __init__(self, launcher: MpsLauncher, home: torch.device) -> None:
-        super().__init__(launcher, home)
-        self._synchronize = launcher.synchronize
-
-    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Waits for the pass, so that a dropped launch raises in the call that it spoilt."""
+    def run_and_check(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Waits for a pass, so that a dropped launch raises in the call that it spoilt."""
         try:
             return function(*arguments)
         finally:
-            self._synchronize()
+            self.synchronize()
 
 
 def open_place(home: torch.device, mps: Any) -> Place:
     """The GPU once it has passed the self-check. Else the CPU, with a warning."""
     with _disable_current_modes():  # the first call may come from a tracer, with fake tensors
-        place = _MpsPlace(MpsLauncher(home, mps), home)
+        launcher = MpsLauncher(home, mps)
+        place = Resident(launcher, home)
+        place.run = launcher.run_and_check
         cause = selfcheck.failure(place.device)
     if cause is None:
         return place

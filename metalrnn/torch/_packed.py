@@ -20,7 +20,7 @@ class Padding(NamedTuple):
     def pad(self, data: Tensor) -> Tensor:
         if self.cells is not None:
             data = data.new_zeros(self.T * self.B, data.shape[1]).index_copy_(0, self.cells, data)
-        return data.unflatten(0, (self.T, self.B))
+        return torch.unflatten(data, 0, (self.T, self.B))
 
     def pack(self, padded: Tensor) -> Tensor:
         data = padded.flatten(0, 1)

@@ -4,19 +4,17 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch._C import _to_dlpack
 
 from metalrnn.backend import registry
 from metalrnn.backend.cpu.threads import HostTeam
 from metalrnn.backend.protocol import Array, Device, DType
-
-Result = TypeVar("Result")
 
 DTYPES: dict[torch.dtype, DType] = {
     torch.float32: np.dtype(np.float32),
@@ -37,6 +35,8 @@ class Place:
     def __init__(self, device: Device, home: torch.device) -> None:
         self.device = device
         self.home = home
+        # run(function, *arguments) calls a function that launches the device's kernels.
+        self.run: Callable[..., Any] = _team.call
 
     def array(self, tensor: Tensor) -> Array:
         """A tensor of any strides, for reading during this call."""
@@ -60,10 +60,6 @@ class Place:
         """Take over a new array, or a view of the whole of one."""
         return torch.from_numpy(self.device.download(array)).to(self.home)
 
-    def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        """Call a function that launches the device's kernels."""
-        return _team.call(function, *arguments)
-
 
 class _Capsule:
     __slots__ = ("capsule",)
@@ -79,7 +75,7 @@ def host_view(tensor: Tensor) -> NDArray[Any]:
     """A CPU tensor's memory. `Tensor.numpy` would forbid its owner ever to resize it again."""
     if tensor.is_neg():  # a lazy negation, which is not in the memory
         tensor = tensor.resolve_neg()
-    return np.from_dlpack(_Capsule(to_dlpack(tensor)))  # type: ignore[arg-type]
+    return np.from_dlpack(_Capsule(_to_dlpack(tensor)))
 
 
 # All of the process's memory: NumPy's quickest way to an array at a given address. It may not
@@ -94,7 +90,6 @@ class _Host(Place):
     views_addresses = True
     array = staticmethod(host_view)
     tensor = staticmethod(torch.from_numpy)  # type: ignore[assignment]
-    run = staticmethod(_team.call)  # type: ignore[assignment]
 
     def mover(self, like: Array) -> Callable[[Tensor], Array]:
         shape, dtype, strides = like.shape, like.dtype, like.strides

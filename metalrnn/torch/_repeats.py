@@ -39,16 +39,18 @@ class _Repeat:
         self._names, self._get_weights = names, itemgetter(*names)
         self._absent = [name for name in names if module._parameters[name] is None]
         self._weight_count, self._addresses = len(weights), tuple(map(_address, weights))
-        self._state_type = type(None) if h is None else Tensor if c is None else tuple
+        self._state_type: type = type(None) if h is None else Tensor if c is None else tuple
         self._grad_enabled = is_grad_enabled()
         self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
         self._run, self._results = plan.place.run, plan.results
         arrays = plan.sequence(x), *plan.state(h, c)
-        self._views = [None if array is None else plan.place.mover(array) for array in arrays]
+        self._views: list[Any] = [
+            None if array is None else plan.place.mover(array) for array in arrays
+        ]
         self._forward = plan.bind(list(weights)).inference(*arrays[0].shape[:2])
 
-    def serve(self, attributes: dict[str, Any], x: Any, hx: Any) -> list[Tensor] | None:
+    def serve(self, attributes: dict[str, Any], x: Any, hx: Any) -> Sequence[Tensor] | None:
         parameters = attributes["_parameters"]
         try:
             weights = self._get_weights(parameters)
@@ -61,7 +63,7 @@ class _Repeat:
                 return None
             weights = weights[: self._weight_count]
         view_x, view_h, view_c = self._views
-        state = hx if view_c else (hx,) if view_h else ()
+        state: Any = hx if view_c else (hx,) if view_h else ()
         if not (
             (len(state) == 2 or not view_c)
             and self._guard.check(x, *state, *weights)
@@ -82,7 +84,7 @@ _repeats: dict[int, _Repeat] = {}
 _last_shapes: dict[int, Sequence[int]] = {}
 
 
-def run(module: nn.Module, x: Any, hx: Any) -> list[Tensor] | None:
+def run(module: nn.Module, x: Any, hx: Any) -> Sequence[Tensor] | None:
     """Those of y, h and c that the module has, or None if the call is no repeat."""
     repeat = _repeats.get(id(module))
     return None if repeat is None else repeat.serve(module.__dict__, x, hx)
@@ -104,7 +106,7 @@ def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inpu
         given = [tensor for tensor in inputs[:3] if tensor is not None]
         if plan.place.views_addresses and all(map(plan.place.shares, given)):
             _repeats[key] = _Repeat(module, names, plan, inputs)
-            del _last_shapes[key]  # if calls keep missing, not every one pays for a new repeat
+            _last_shapes.pop(key, None)  # if calls keep missing, not each one pays for a new repeat
 
 
 def _is_read_in_place(module: nn.Module, names: Sequence[str], inputs: Inputs) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import metalrnn as mr
 import metalrnn.torch as mt
+from metalrnn.backend.cpu import threads
 from tests.pytorch.support import (
     CELLS,
     LAYERS,
@@ -59,6 +60,18 @@ def test_frozen_parameters_get_no_gradient(frozen, target):
     for name, weight in lstm.named_parameters():
         weight.requires_grad_(frozen not in name)
     compare(lstm, plain_call, target)
+
+
+def test_no_backward_pass_runs_in_frozen_layers_below_all_that_is_wanted():
+    def use(lstm, draw):
+        return lstm(draw.constant(T, B, I))
+
+    lstm = nn.LSTM(I, H, 3)
+    for weight in lstm.all_weights[0] + lstm.all_weights[2]:
+        weight.requires_grad_(False)
+    with mr.profile() as profile:
+        compare(lstm, use)
+    assert sum(n for (_, kernel), n in profile.kernels.items() if "backward" in kernel) == 2
 
 
 @pytest.mark.parametrize("frozen", ["_", "_l0"])
@@ -146,6 +159,11 @@ def test_a_forward_mode_tangent_is_refused_rather_than_dropped():
         x = forward_ad.make_dual(torch.randn(B, I), torch.ones(B, I))
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             mt.GRUCell(I, H)(x)
+
+
+def test_batched_gradients_are_refused_with_advice():
+    with pytest.raises(NotImplementedError, match="use torch.func.jacrev"):
+        torch.autograd.functional.jacobian(mt.GRUCell(I, H), torch.ones(I), vectorize=True)
 
 
 def test_func_grad_vmap_and_jacrev():
@@ -244,6 +262,17 @@ def test_autocast_input_is_computed_in_float32(kind, target):
     got, (grad_x, *grads) = observe(target.convert(module), use, home=target.home)
     assert floats(got)[0].dtype == torch.float32 and grad_x.any()
     assert_tensors_close((got, grads), observe(module.double(), expected, torch.float64))
+
+
+def test_both_passes_follow_torchs_thread_count(monkeypatch):
+    counts, count_for_call, before = [], threads.count_for_call, torch.get_num_threads()
+    monkeypatch.setattr(threads, "count_for_call", lambda: counts.append(count_for_call()) or 1)
+    torch.set_num_threads(7)
+    try:
+        mt.LSTM(64, 64)(torch.ones(50, 16, 64))[0].sum().backward()
+    finally:
+        torch.set_num_threads(before)
+    assert len(counts) >= 2 and set(counts) == {7}
 
 
 def test_threads_sharing_a_module_get_the_serial_results(target):

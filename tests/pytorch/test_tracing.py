@@ -159,6 +159,15 @@ def test_a_traced_model_is_not_frozen_at_its_example():
     compare(Tagger(), use, expected=eager)
 
 
+def test_torchscript_is_refused_with_advice():
+    with pytest.raises(RuntimeError, match="use torch.export"):
+        torch.jit.script(mt.convert(Tagger()))
+
+
+def test_fx_records_the_module_as_one_node():
+    compare(Tagger(), lambda model, draw: eager(torch.fx.symbolic_trace(model), draw))
+
+
 def test_meta_tensors_give_shapes():
     y, (h, c) = mt.LSTM(I, H, proj_size=2, device="meta")(torch.empty(T, B, I, device="meta"))
     assert (y.shape, h.shape, c.shape) == ((T, B, 2), (1, B, 2), (1, B, H)) and y.is_meta
