@@ -8,7 +8,7 @@ from metalrnn.refimpl._simd import Code, Int, Routine, Sum, Target, Vector
 
 TILE_ROWS = 6
 PANEL_VECTORS = 4  # the width of a panel of packed weights: a vector for each gate of an LSTM
-_ROWS_AT_ONCE = 8  # of `dots`: enough sums to hide the latency of an FMA
+_ROWS_AT_ONCE = 4  # of `dots`: hides the latency of an FMA, and reads the weights nearly in order
 
 
 def tile(

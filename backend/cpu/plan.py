@@ -22,12 +22,12 @@ from metalrnn.refimpl._simd_matrix import PANEL_VECTORS
 from metalrnn.refimpl._weight_gradients import finish_gradients
 
 
-def _offset(field: str) -> int:
+def field_offset(field: str) -> int:
     return int(record_dtype(Job).fields[field][1])  # type: ignore[index]
 
 
-CALL_FIELDS = _offset("T")
-_GRADIENT_FIELDS = _offset("grad_x")
+CALL_FIELDS = field_offset("T")
+_GRADIENT_FIELDS = field_offset("grad_x")
 
 _METHODS = {"packed": _job.PACKED, "in_place": _job.IN_PLACE, "blas": _job.BLAS}
 _CACHE_LINE = 64

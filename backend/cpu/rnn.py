@@ -2,9 +2,10 @@
 
 import operator
 import struct
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from metalrnn.backend import events
 from metalrnn.backend.cpu import choice, memory, pool, threads
 from metalrnn.backend.cpu.choice import Call
 from metalrnn.backend.cpu.memory import Block
-from metalrnn.backend.cpu.plan import CALL_FIELDS, Plan, plan
+from metalrnn.backend.cpu.plan import CALL_FIELDS, Plan, field_offset, plan
 from metalrnn.backend.preference import preferred
 from metalrnn.backend.protocol import Array, Cell, LayerSpec, State, Steps, Weights
 from metalrnn.refimpl._simd_cells import SAVED
@@ -21,6 +22,7 @@ _LONG_SECONDS = 0.2  # of one core: a call that may take longer can be interrupt
 _CALL_SECONDS = 1e-5
 _EXACT_STEPS = 16  # longer calls share a plan with all up to the next power of two
 _IN_ORDER = np.arange(1024)
+_ARRAY_FIELDS, _write_arrays = field_offset("resets"), struct.Struct("8q").pack_into
 
 
 def kernels() -> list[str]:
@@ -41,6 +43,18 @@ def estimate_seconds(spec: LayerSpec, T: int, B: int, training: bool) -> float:
     return _CALL_SECONDS + choice.core_seconds(spec, T, B) * (3 if training else 1) / workers
 
 
+class _Ready(NamedTuple):
+    """A short forward job, kept as it is for the next call of its shape: a stream's next step."""
+
+    key: tuple[tuple[int, ...], frozenset[str]]  # the shape of x, and the preferred kernels
+    memory: memoryview
+    counters: slice
+    fresh_counters: bytes
+    run: Callable[[], None]
+    kernel: str
+    packed: Block | None  # kept alive, should a racing first call replace the layer's
+
+
 class CpuLayer:
     """See `protocol.Layer`. Unless it is frozen, it reads its weights afresh in every call."""
 
@@ -48,7 +62,7 @@ class CpuLayer:
         self._spec, self._frozen = spec, frozen
         self._weights, self._weight_ids = tuple(weights), _ids(weights)
         self._packed: Block | None = None
-        self._last_short_call: tuple[object, Plan] | None = None
+        self._ready: deque[_Ready] = deque(maxlen=1)  # a caller takes it out while it runs
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must not keep the addresses of the original's arrays."""
@@ -57,8 +71,35 @@ class CpuLayer:
     def forward(
         self, x: Array, initial: State, steps: Steps, y: Array, final: State, saved: Array | None
     ) -> None:
-        job = self._plan(x.shape, False, False)
-        self._run(job, steps, (x, *initial, saved, y, *final), self._weight_ids)
+        (lengths, resets), (h0, c0), (h, c) = steps, initial, final
+        try:
+            ready = self._ready.pop()
+        except IndexError:
+            ready = None
+        if ready is None or lengths is not None or ready.key != (x.shape, preferred()):
+            job = self._plan(x.shape, False, False)
+            self._run(job, steps, (x, h0, c0, saved, y, h, c), self._weight_ids)
+            if lengths is None:
+                self._prepare_repeat(job, x.shape)
+            return
+        # Spelled out, since a loop here would be a twentieth of a streaming step.
+        _, job_memory, counters, fresh_counters, run, kernel, _ = ready
+        _write_arrays(
+            job_memory,
+            _ARRAY_FIELDS,
+            0 if resets is None else id(resets),
+            id(x),
+            0 if h0 is None else id(h0),
+            0 if c0 is None else id(c0),
+            0 if saved is None else id(saved),
+            id(y),
+            id(h),
+            0 if c is None else id(c),
+        )
+        job_memory[counters] = fresh_counters
+        run()
+        self._ready.append(ready)
+        events.launched("cpu", kernel)
 
     def backward(
         self,
@@ -78,17 +119,24 @@ class CpuLayer:
         self._run(job, steps, arrays, self._weight_ids + _ids(grad_weights), grad_weights)
 
     def _plan(self, shape: tuple[int, int, int], backward: bool, grad_x: bool) -> Plan:
-        # A short call runs on one thread whatever the count, and would feel even the look-ups.
-        key, last = (shape, backward, grad_x, preferred()), self._last_short_call
-        if last and last[0] == key:
-            return last[1]
         T, B, _ = shape
         bound = T if T <= _EXACT_STEPS else 1 << (T - 1).bit_length()
         call = Call(self._spec, bound, B, backward, self._frozen and not backward, grad_x)
-        job = plan(call, threads.count_for_call(), threads.cores(), preferred())
-        if job.seconds < choice.SERIAL_SECONDS:
-            self._last_short_call = key, job
-        return job
+        return plan(call, threads.count_for_call(), threads.cores(), preferred())
+
+    def _prepare_repeat(self, job: Plan, shape: tuple[int, int, int]) -> None:
+        """Only for a call so short that it runs on one thread, whatever the count."""
+        short = job.seconds < choice.SERIAL_SECONDS and shape[1] <= _IN_ORDER.size
+        if not (short and job.workers == 1 and len(job.stages) == 1 + job.keeps_packed):
+            return
+        scratch, packed = Block(job.scratch_bytes), self._packed
+        scratch.bytes[: len(job.image)] = job.image
+        fields = shape[0], scratch.address, packed.address if packed else 0, id(_IN_ORDER)
+        job.write(scratch.bytes, CALL_FIELDS, *fields, *[0] * 9, self._weight_ids)
+        run = partial(job.stages[-1].ctypes, scratch.address)
+        counters = job.counters, job.image[job.counters]
+        key = shape, preferred()
+        self._ready.append(_Ready(key, scratch.bytes, *counters, run, job.kernel, packed))
 
     def _run(
         self, job: Plan, steps: Steps, arrays: tuple[Array, ...], weight_ids: bytes, *others: object

@@ -147,11 +147,20 @@ def test_an_unfrozen_layer_reads_its_own_weights_afresh(T, rng):
         layer.forward(x, State(None, None), Steps(None, None), y, final, None)
         return y
 
+    output(layer)
     before, twin = output(layer), copy.deepcopy(layer)
     weights.weight_ih[:] *= -2
     named = {"weight_ih_l0": weights.weight_ih, "weight_hh_l0": weights.weight_hh}
     assert_close(output(layer), mr.refimpl.gru_forward(named, x)[0], "float64")
     np.testing.assert_array_equal(output(twin), before)
+
+
+@pytest.mark.parametrize("cell", [mr.LSTM, mr.GRU])
+def test_short_calls_of_one_shape_take_nothing_from_each_other(cell, rng):
+    module = cell(5, 9, device="cpu", seed=0)
+    steps = ragged(rng, 2, 3)
+    for changes in [{}, {"resets": steps["resets"]}, {"h0": None, "c0": None}, steps, {}, {}] * 2:
+        check_against_reference(module, 2, 3, x=rng.normal(size=(2, 3, 5)), **changes)
 
 
 def test_few_tokens_of_unfrozen_weights_are_not_packed():
