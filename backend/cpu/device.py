@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from metalrnn.backend import events, memory
 from metalrnn.backend.cpu import gates, machine, ops, rnn
 from metalrnn.backend.cpu.copy import copy, fill
-from metalrnn.backend.cpu.memory import aligned_bytes
+from metalrnn.backend.cpu.memory import result_bytes
 from metalrnn.backend.dropout import mask_arguments
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.protocol import DTYPES, DType, LayerSpec
@@ -42,7 +42,7 @@ class CpuDevice:
             raise memory.too_large(f"an array of shape {shape}", nbytes)
         if nbytes < _ALIGNED_BYTES:
             return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, aligned_bytes(nbytes))
+        return np.ndarray(shape, dtype, result_bytes(nbytes))
 
     def upload(self, data: NDArray[Any], dtype: DType) -> NDArray[Any]:
         result = self.empty(data.shape, dtype)

@@ -191,9 +191,25 @@ def test_running_out_of_memory_is_a_memory_error_and_the_library_works_on(module
     check_against_reference(module, 2, 64)
 
 
+def test_a_large_array_is_reused_only_once_its_last_view_is_gone():
+    size = 33 << 20
+    first = memory.result_bytes(size)
+    address, view = first.ctypes.data, first[5::4096]
+    view[:] = 7
+    del first
+    second = memory.result_bytes(size)
+    second[5::4096] = 8
+    assert (view == 7).all()
+    del view
+    assert memory.result_bytes(size - 100).ctypes.data == address
+    memory.result_bytes(2 * size)
+    assert [array.size for array in memory._dropped] == [2 * size]
+
+
 def peak_floats(call):
     call()
     memory._spare.clear()
+    memory._dropped.clear()
     tracemalloc.start()
     try:
         call()
