@@ -116,7 +116,7 @@ class MpsLauncher:
 
     def read(self, buffer: Block, start: int, nbytes: int) -> NDArray[np.uint8]:
         self.synchronize()
-        data: Tensor = buffer.tensor.view(torch.uint8)[start : start + nbytes]
+        data: Tensor = buffer.tensor.view(-1).view(torch.uint8)[start : start + nbytes]
         return data.to("cpu", copy=True).numpy()
 
     def synchronize(self) -> None:

@@ -1,5 +1,6 @@
 """Shaders on tensors that already live on a GPU: torch's memory serves as the launcher's."""
 
+import functools
 from typing import Any, Protocol
 
 import torch
@@ -9,19 +10,24 @@ from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.runtime import MAX_ELEMENTS
 from metalrnn.backend.launchers.base import Launcher
-from metalrnn.backend.layout import Layout
+from metalrnn.backend.layout import Layout, contiguous
+from metalrnn.backend.protocol import DType
 from metalrnn.torch._places import DTYPES, Place
 
 ALIGNMENT = 16  # bytes: shaders load four floats at once wherever an offset allows it
+
+_FLOAT32 = DTYPES[torch.float32]
+_contiguous = functools.lru_cache(1024)(contiguous)
 
 
 class Block:
     """A launcher's buffer. It starts where `tensor` does, or on CUDA at `address`."""
 
-    __slots__ = ("address", "tensor")
+    __slots__ = ("address", "layout", "tensor")
 
-    def __init__(self, tensor: Any, address: int = 0) -> None:
+    def __init__(self, tensor: Any, address: int = 0, layout: Layout | None = None) -> None:
         self.tensor, self.address = tensor, address
+        self.layout = layout  # the tensor's, if known
 
 
 class TensorLauncher(Launcher, Protocol):
@@ -31,9 +37,24 @@ class TensorLauncher(Launcher, Protocol):
         """An aligned buffer over a tensor's memory, and the offset of its first element there."""
 
 
+class _Device(GpuDevice):
+    """Allocates results as tensors of their own shape, which most can keep."""
+
+    def __init__(self, launcher: TensorLauncher, home: torch.device) -> None:
+        super().__init__(launcher)
+        self._home = home
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:
+        if dtype != _FLOAT32 or not self.check_array(shape, dtype):
+            return super().empty(shape, dtype)
+        tensor = torch.empty(shape, dtype=torch.float32, device=self._home)
+        layout = _contiguous(shape)
+        return GpuArray(Block(tensor, tensor.data_ptr(), layout), dtype, layout)
+
+
 class Resident(Place):
     def __init__(self, launcher: TensorLauncher, home: torch.device) -> None:
-        super().__init__(GpuDevice(launcher), home)
+        super().__init__(_Device(launcher, home), home)
         self._adopt = launcher.adopt
 
     def array(self, tensor: Tensor) -> GpuArray:
@@ -47,8 +68,10 @@ class Resident(Place):
         return not tensor.is_neg() and (tensor.is_contiguous() or _is_addressable(tensor))
 
     def tensor(self, array: GpuArray) -> Tensor:
-        # In place, because autograd forbids in-place edits of a result that is a view.
         owner: Tensor = array.buffer.tensor
+        if array.layout is array.buffer.layout:
+            return owner
+        # In place, because autograd forbids in-place edits of a result that is a view.
         return owner.as_strided_(*array.layout)
 
 
