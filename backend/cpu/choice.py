@@ -17,7 +17,7 @@ SERIAL_SECONDS = 30e-6  # less work than this does not pay for a second thread
 
 _FEW_ROWS = 6  # with fewer, a product takes as long: it waits for its weights
 _MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
-_IN_PLACE_TOKENS = 8  # packing costs about as much as reading the weights this many times
+_IN_PLACE_TOKENS = 16  # with more, packing pays for itself; backward, with twice as many
 _BLAS_TOKENS, _BLAS_WEIGHTS = 256, 1 << 16  # the smallest product that counts as large
 
 
@@ -93,7 +93,7 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
 
 def _method(call: Call) -> Method:
     spec, tokens = call.spec, call.T * call.B
-    if tokens <= _IN_PLACE_TOKENS and not call.frozen:
+    if tokens <= _IN_PLACE_TOKENS * (1 + call.backward) and not call.frozen:
         return "in_place"
     large = spec.gates * spec.hidden_size * spec.input_size >= _BLAS_WEIGHTS
     if large and tokens >= _BLAS_TOKENS and machine.gemm(spec.dtype.itemsize):

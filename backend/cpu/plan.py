@@ -108,12 +108,15 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
 
 
 def _stages(job: Job, call: Call) -> list[Callable[[int], None]]:
-    packs = job.method != _job.IN_PLACE
+    in_place = job.method == _job.IN_PLACE
     if not call.backward:
-        return [pack_forward] * packs + [forward]
-    packs |= any(matrix.depth % job.vector_size for matrix in (job.ih, job.hh, job.hr))
-    finishes = not job.finishes_sums or (call.grad_x and job.directions == 2)
-    return [pack_backward] * packs + [backward] + [finish_gradients] * finishes
+        return [forward] if in_place else [pack_forward, forward]
+    # A tile reads whole vectors, so a last panel that ends inside one is always packed.
+    ragged = any(matrix.depth % job.vector_size for matrix in (job.ih, job.hh, job.hr))
+    stages = [backward] if in_place and not ragged else [pack_backward, backward]
+    if not job.finishes_sums or (call.grad_x and job.directions == 2):
+        stages.append(finish_gradients)
+    return stages
 
 
 def _call_fields(call: Call) -> struct.Struct:

@@ -132,7 +132,8 @@ class CpuLayer:
         scratch, packed = Block(job.scratch_bytes), self._packed
         scratch.bytes[: len(job.image)] = job.image
         fields = shape[0], scratch.address, packed.address if packed else 0, id(_IN_ORDER)
-        job.write(scratch.bytes, CALL_FIELDS, *fields, *[0] * 9, self._weight_ids)
+        no_arrays = [0] * 9  # no lengths, and the eight that each call writes
+        job.write(scratch.bytes, CALL_FIELDS, *fields, *no_arrays, self._weight_ids)
         run = partial(job.stages[-1].ctypes, scratch.address)
         counters = job.counters, job.image[job.counters]
         key = shape, preferred()
