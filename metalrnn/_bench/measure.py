@@ -40,6 +40,7 @@ class Meter:
 
         Only a job whose results agree with those of the first on its case is timed.
         """
+        earlier_problems = len(self.problems)
         times: dict[tuple[Job, str], list[float]] = {entry: [] for entry in self._prepare(jobs)}
         self.doing("timing")
         for _ in range(self.rounds):
@@ -50,8 +51,11 @@ class Meter:
                 except WorkerError as failure:
                     self._report(job, failure)
                     del times[job, process]
-        for process in {process for _, process in times}:
-            self.crew.call(process, trial.forget)
+        for process in {process for job in jobs for process in job.library.processes}:
+            if len(self.problems) > earlier_problems:
+                self.crew.dismiss(process)  # a GPU's error would fail all later jobs as well
+            else:
+                self.crew.call(process, trial.forget)
         best: dict[Job, float] = {}
         for (job, _), samples in times.items():
             typical = min(samples) if job.device == "cpu" else statistics.median(samples)

@@ -20,6 +20,10 @@ class ScriptedCrew:
 
     def __init__(self, seconds=None, spoil=None):
         self.seconds, self.spoil, self.turns = seconds or {}, spoil or {}, []
+        self.dismissed = []
+
+    def dismiss(self, process):
+        self.dismissed.append(process)
 
     def call(self, process, function, *args):
         if function is trial.take_turn:
@@ -127,3 +131,4 @@ def test_a_peer_that_differs_or_fails_is_reported_and_not_timed(spoil, problem):
     ours, peer = jobs_of(plan.METALRNN, plan.ORT)
     assert list(meter.seconds([ours, peer])) == [ours]
     assert len(meter.problems) == 1 and f"ORT, small, inference: {problem}" in meter.problems[0]
+    assert "onnxruntime" in meter.crew.dismissed
