@@ -102,7 +102,7 @@ def _search(worker: Worker, seed: int, cases: int | None, seconds: float | None,
     if summary.finding is None:
         if summary.interrupted:
             return _INTERRUPTED
-        if summary.skipped.total() == summary.calls.total():
+        if not summary.checked:
             raise TargetError("nothing was checked: the target refused every call")
         click.echo("No findings.")
         return 0

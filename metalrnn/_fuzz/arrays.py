@@ -52,7 +52,8 @@ def contents(
     table = [np.nan, 0.0, -0.0, np.inf, -np.inf, 1.0, -1.0, 50.0, -120.0, 65504.0, 65520.0, 1e5]
     table += [1 + 2**-11, 1 + 3 * 2**-11, 2**-14, 3 * 2**-25, -(2**-25), 5e-5, 1e-6, 1e-9]
     picks = integers(f"{seed}/specials", shape, "uint16") % (2 * len(table))
-    special = np.array(table * 2).astype(dtype)[picks]
+    with np.errstate(over="ignore"):
+        special = np.array(table * 2).astype(dtype)[picks]
     return np.where(picks < len(table), special, uniform(key, shape, scale, dtype))
 
 

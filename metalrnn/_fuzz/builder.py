@@ -164,7 +164,7 @@ class Builder:
         return self._rows[size]
 
     def _disguised(self, shape: tuple[int, ...], dtype: str, contents: dict[str, Any]) -> int:
-        view, axis = self.dice.view() or ("", 0)
+        view, axis = ("offset", 0) if self.dice.one_in(5) else self.dice.view() or ("", 0)
         if not view or not shape:
             return self.array(shape, dtype, **contents)
         axis = 0 if view == "offset" else axis % len(shape)

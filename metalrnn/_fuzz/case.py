@@ -106,14 +106,6 @@ class Program:
     steps: tuple[Step, ...] = ()
     prefer: tuple[str, ...] = ()
 
-    def without(self, number: int) -> "Program | None":
-        """The program less one step, unless that is the only one or another uses its result."""
-        if len(self.steps) == 1 or any(number in step.inputs for step in self.steps):
-            return None
-        kept = (*self.steps[:number], *self.steps[number + 1 :])
-        steps = (replace(s, inputs=tuple(n - (n > number) for n in s.inputs)) for s in kept)
-        return replace(self, steps=tuple(steps))
-
 
 Call: TypeAlias = Recurrent | Gates | Program
 Case: TypeAlias = tuple[Call, ...]

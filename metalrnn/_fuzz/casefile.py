@@ -10,7 +10,6 @@ from typing import Any
 from metalrnn._fuzz import model, operations, schema
 from metalrnn._fuzz.case import Call, Case, Gates, Program, Recurrent, Step
 from metalrnn._fuzz.schema import Invalid
-from metalrnn._fuzz.shapes import Refusal
 
 FORMAT = "metalrnn-fuzz-case"
 VERSION = 1
@@ -200,12 +199,6 @@ def _gates(value: Any, where: str) -> Gates:
 def _program(value: Any, where: str) -> Program:
     stored = _read_program(value, where)
     program = Program(**stored | {"steps": tuple(Step(**step) for step in stored.get("steps", ()))})
-    machine = model.Machine()
-    for number, step in enumerate(program.steps):
-        try:
-            machine.run(step)
-        except Refusal:
-            break
-        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-            raise Invalid(f"{where}.steps[{number}] cannot be run: {error}") from None
+    if flaw := model.flaw(program):
+        raise Invalid(f"{where}.{flaw}")
     return program

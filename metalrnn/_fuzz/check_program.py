@@ -17,6 +17,8 @@ from metalrnn.backend.accuracy import TOLERANCE
 
 _TOLERANCE = TOLERANCE | {np.dtype(np.float16): 2e-3}
 
+MISSING_CHECK = "a missing check"  # its claim is the name of the exception
+
 
 class _Placed:
     """metalrnn's namespace, with new tensors on one device."""
@@ -97,6 +99,4 @@ def _check_refused(name: str, run: Any, expected: type[Exception], operand: Any)
     except expected:
         return
     detail = f"it was computed, where {expected.__name__} was wanted"
-    raise Wrong(
-        name, detail, f"False, 'the last step must raise {expected.__name__}'", "a missing check"
-    )
+    raise Wrong(name, detail, expected.__name__, MISSING_CHECK)

@@ -12,7 +12,7 @@ from metalrnn._fuzz.case import Recurrent
 from metalrnn._fuzz.reference import Reference
 from metalrnn._fuzz.targets import Factories, Library, Network, Results
 
-# Two honest dropout masks are taken never to be equal if the chance is below this.
+# Fresh dropout masks are taken never to repeat if the chance is below this.
 _COINCIDENCE = 1e-9
 # The step of a central difference, and the share of a slope that it may miss in float32.
 _STEP, _SLOPE_TOLERANCE = 0.02, 5e-3
@@ -61,16 +61,13 @@ class RecurrentChecker:
                 reference.judge(gradients, _gradient_names(call, weights, is_library))
             elif call.gradients and _is_gentle(call):
                 _check_shapes(gradients, reference.want)
-                _check_slopes(network, call, weights, inputs, gradients)
+                _check_slopes(self._target, call, weights, inputs, gradients)
             for name, data in inputs.items():
                 if data.tobytes() != before[name].tobytes():
                     compare.require_equal(f"input {name}", data, before[name])
 
-        if _masks_must_differ(call):
-            first, second = (network.run(call, inputs, None)[0]["y"] for _ in range(2))
-            if np.array_equal(first, second):
-                detail = "two training calls without a seed gave the same result"
-                raise compare.Wrong("y", detail, "not np.array_equal(*again)", ONE_MASK)
+        if call.drops and _is_gentle(call):
+            _check_fresh_masks(network, call, inputs)
         return check_backward
 
 
@@ -86,13 +83,19 @@ def _is_gentle(call: Recurrent) -> bool:
     return not call.scales and call.nan_at is None and "weights" not in call.views
 
 
-def _masks_must_differ(call: Recurrent) -> bool:
-    if not (call.drops and _is_gentle(call) and call.bias):
-        return False
-    lengths = arguments.step_controls(call).get("lengths")
-    tokens = call.steps * call.batch if lengths is None else int(lengths.sum())
-    agreement = call.dropout**2 + (1 - call.dropout) ** 2
-    return bool(agreement ** (tokens * call.directions * call.output_size) < _COINCIDENCE)
+def _check_fresh_masks(network: Network, call: Recurrent, inputs: dict[str, Array]) -> None:
+    """Call without a seed until the result changes, or until chance no longer explains it."""
+    tokens = int(inputs["lengths"].sum()) if "lengths" in inputs else call.steps * call.batch
+    mask_size = tokens * call.directions * call.output_size
+    surprise = -mask_size * math.log(max(call.dropout, 1 - call.dropout))  # at one repeated mask
+    if surprise < 0.1 or not call.bias:  # without biases, one layer's mask can hide the next one's
+        return
+    repeats = math.ceil(-math.log(_COINCIDENCE) / surprise)
+    first = network.run(call, inputs, None)[0]["y"].copy()
+    if all(np.array_equal(first, network.run(call, inputs, None)[0]["y"]) for _ in range(repeats)):
+        detail = f"{repeats + 1} training calls without a seed all gave the same result"
+        claim = f"any(not np.array_equal(again(), again()) for _ in range({repeats}))"
+        raise compare.Wrong("y", detail, claim, ONE_MASK)
 
 
 def _check_shapes(got: Results, want: Results) -> None:
@@ -106,7 +109,7 @@ def _check_shapes(got: Results, want: Results) -> None:
 
 
 def _check_slopes(
-    network: Network,
+    target: Library | Factories,
     call: Recurrent,
     weights: dict[str, Array],
     inputs: dict[str, Array],
@@ -117,6 +120,7 @@ def _check_slopes(
 
     def loss(name: str, shift: Array) -> float:
         moved = {name: ((weights | inputs)[name] + shift).astype(call.dtype)}
+        network = target.network(call)  # a new one, so that no cache of weights can be blamed
         network.load(weights | moved if name in weights else weights)
         given = inputs | moved if name in inputs else inputs
         outputs, _ = network.run(replace(call, gradients=()), given, call.dropout_seed)
@@ -141,4 +145,3 @@ def _check_slopes(
             slope = f"np.sum({{got}} * uniform('direction', {gradient.shape}, {scale!r}))"
             claim = f"abs({slope} - {fine:.6g}) <= {limit:.3g}  # from central differences"
             raise compare.Wrong(f"grad_{name}", detail, claim, _OTHER_MASK)
-    network.load(weights)

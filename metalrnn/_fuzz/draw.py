@@ -18,7 +18,7 @@ from metalrnn.backend.preference import SHORT_LAUNCHES, SHORT_SUMS
 _WORK = 6_000_000  # see `Recurrent.work`: 10 ms of the reference
 _SATURATING = 120.0  # Metal's own tanh is NaN past 44
 
-_FAMILIES = weighted({"call": 11, "sequence": 2, "program": 6, "gates": 1})
+_FAMILIES = weighted({"call": 10, "epoch": 2, "sequence": 3, "program": 10, "gates": 1})
 _AXES = ("steps", "batch", "input_size", "hidden_size")
 _ARGUMENTS = ("x", "h0", "c0", "grad_y", "grad_h", "grad_c", "lengths", "resets", "weights")
 _GRADIENTS = ("grad_y", "grad_h", "grad_c")
@@ -52,10 +52,10 @@ _TRAITS: dict[str, Callable[[Dice], Any]] = {
     "fill": _of({None: 45, -1: 1, 0: 1, 1: 1}),  # H against the size that a preferred kernel holds
     "empty": _of({None: 60, "steps": 1, "batch": 1}),
     "kind": _of({"lstm": 3, "gru": 2}),
-    "num_layers": _of({1: 4, 2: 3, 3: 2}),
+    "num_layers": _of({1: 5, 2: 2, 3: 2}),
     "bias": _of({True: 4, False: 1}),
     "batch_first": _of({False: 1, True: 1}),
-    "dropout": _of({0.0: 10, 0.5: 4, 0.25: 2, 0.9: 1, 1.0: 1}),
+    "dropout": _of({0.0: 13, 0.5: 5, 0.25: 2, 0.9: 1, 1.0: 1}),
     "bidirectional": _of({False: 1, True: 1}),
     "proj_size": _of({0.0: 12, 0.01: 1, 0.5: 2, 0.99: 1}),  # as a share of the hidden size
     "dtype": _of({"float32": 5, "float64": 1}),
@@ -82,7 +82,7 @@ _CHANGES = (None, "weight_seed", "weight_seed", "mode", "dropout", *_TRAITS)
 
 def cases(abilities: Abilities) -> st.SearchStrategy[Case]:
     """Cases of every kind that the target has."""
-    families = [f for f in _FAMILIES if f in ("call", "sequence", *abilities.kinds)]
+    families = [f for f in _FAMILIES if f in ("call", "epoch", "sequence", *abilities.kinds)]
     preferences = _Preferences(abilities.kernels)
     recurrents = _Recurrents(abilities, preferences)
 
@@ -103,6 +103,8 @@ def cases(abilities: Abilities) -> st.SearchStrategy[Case]:
         if family == "gates":
             return (_gates(dice, abilities, preferences),)
         sequence = [{name: trait(dice) for name, trait in _TRAITS.items()}]
+        if family == "epoch":  # a training step, then inference on the same module and shape
+            sequence = [sequence[0] | {"mode": mode} for mode in ("training", "inference")]
         for changed in draw(changes) if family == "sequence" else ():
             sequence.append(sequence[-1] | changed)
         calls = tuple(map(recurrents.realised, sequence))
@@ -154,6 +156,8 @@ class _Recurrents:
             fields["dtype"] = "float32"
         if not abilities.is_library:
             fields |= {"container": "array", "late_backward": False, "nan_at": None}
+        if fields["dropout"]:  # it acts between layers
+            fields["num_layers"] = max(fields["num_layers"], 2)
         if fields["unbatched"]:
             fields |= {"batch": 1, "lengths": None}
             fields["container"] = "array" if fields["container"] == "array" else "tensor"
@@ -166,7 +170,6 @@ class _Recurrents:
             call,
             proj_size=min(int(share * H) + 1, H - 1) if share else 0,
             gradients=tuple(name for name in gradients if is_lstm or name != "grad_c"),
-            dropout=call.dropout if call.num_layers > 1 else 0.0,
             lengths=_lengths(fields["lengths"], T, B),
             resets=_resets(fields["resets"], T, B),
             nan_at=None

@@ -197,7 +197,10 @@ def _loss(b: Builder, t: int) -> None:
     target = b.operand(b.shape(p), b.dtype(p), whole=(0, 1))
     if b.dice.one_in(3):
         target = b.add("sigmoid", target)
-    b.add(b.dice.pick(("binary_cross_entropy", "binary_cross_entropy_backward")), p, target)
+    if b.dice.one_in(2):
+        b.add("binary_cross_entropy", p, target)
+    else:
+        b.add("sigmoid_backward", b.add("binary_cross_entropy_backward", p, target), p)
 
 
 def _reduce(b: Builder, t: int) -> None:
@@ -226,15 +229,15 @@ _WEIGHTS: dict[Callable[[Builder, int], None], int] = {
     _slice: 2,
     _rearrange: 5,
     _convert: 5,
-    _arithmetic: 7,
-    _reduce: 4,
+    _arithmetic: 10,
+    _reduce: 5,
     _bound: 5,
     _write: 5,
     _scatter: 4,
-    _join: 3,
+    _join: 4,
     _take: 3,
     _activation: 4,
-    _loss: 2,
+    _loss: 3,
     _product: 3,
     _where: 1,
     _as_strided: 1,

@@ -7,7 +7,7 @@ import numpy as np
 
 from metalrnn._fuzz import schema, shapes
 from metalrnn._fuzz.arrays import Array
-from metalrnn._fuzz.case import Step
+from metalrnn._fuzz.case import Program, Step
 from metalrnn._fuzz.operations import OPERATIONS, Operation
 from metalrnn._fuzz.shapes import Bounded, Refusal, Shape
 
@@ -104,6 +104,19 @@ class Machine:
         self._elements += size + size * depth // 64
         if size > schema.MAX_ELEMENTS or self._elements > _MOST_ELEMENTS or len(shape) > 8:
             raise ValueError(f"a result of shape {tuple(map(shapes.room, shape))} is too large")
+
+
+def flaw(program: Program) -> str | None:
+    """Why a program cannot be run, if it cannot."""
+    machine = Machine()
+    for number, step in enumerate(program.steps):
+        try:
+            machine.run(step)
+        except Refusal:
+            break
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            return f"steps[{number}] cannot be run: {error}"
+    return None
 
 
 def _with_slack(

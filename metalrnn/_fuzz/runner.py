@@ -1,7 +1,6 @@
 """The search: case after case, until one fails."""
 
 import itertools
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +12,8 @@ from metalrnn._fuzz.checker import Outcome
 from metalrnn._fuzz.compare import Problem
 from metalrnn._fuzz.stream import Stream
 from metalrnn._fuzz.worker import Worker
+
+_FEWEST_IF_ALL_SKIPPED = 100  # cases, before time can run out
 
 
 class Finding(NamedTuple):
@@ -37,6 +38,11 @@ class Summary:
     @property
     def unreached(self) -> list[str]:
         return [name for name in self.known_kernels if name not in self.kernels]
+
+    @property
+    def checked(self) -> int:
+        """The calls that were not skipped."""
+        return self.calls.total() - self.skipped.total()
 
     def count(self, case: Case, outcome: Outcome) -> None:
         self.cases += 1
@@ -73,7 +79,9 @@ def fuzz(
             after_case()
             if outcome.problem is not None:
                 summary.finding = Finding(case, outcome.problem, number)
-            if summary.finding or summary.seconds >= (math.inf if seconds is None else seconds):
+                break
+            is_late = seconds is not None and summary.seconds >= seconds
+            if is_late and (summary.checked or summary.cases >= _FEWEST_IF_ALL_SKIPPED):
                 break
     except KeyboardInterrupt:
         summary.interrupted = True

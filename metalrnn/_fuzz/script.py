@@ -9,6 +9,7 @@ from typing import Any
 from metalrnn._fuzz import arguments, arrays, operations
 from metalrnn._fuzz.arguments import Recipe
 from metalrnn._fuzz.case import Call, Gates, Program, Recurrent, Step
+from metalrnn._fuzz.check_program import MISSING_CHECK
 from metalrnn._fuzz.check_recurrent import ONE_MASK, module_key
 from metalrnn._fuzz.compare import Problem
 from metalrnn._fuzz.runner import Finding
@@ -240,6 +241,12 @@ class _Writer:
         self, problem: Problem, call: Call, now: list[str], later: list[str]
     ) -> None:
         name, uses_torch = problem.output, self._interface.uses_torch
+        if problem.likely == MISSING_CHECK:
+            number = int(name.removeprefix("t"))
+            attempt = [f"    {now[number]}", "    np.asarray(t0)  # the error may wait for a read"]
+            failure = f"    raise AssertionError('{problem.claim} was not raised')"
+            now[number:] = ["try:", *attempt, failure, f"except {problem.claim}:", "    pass"]
+            return
         lines = later if later and name not in ("y", "h", "c") else now
         raw = name.removeprefix("input ")
         if isinstance(call, Recurrent) and name.startswith("grad_"):
@@ -249,13 +256,11 @@ class _Writer:
             else:
                 raw = f"parameters[{of!r}].grad" if uses_torch else f"g.weights.get({of!r})"
         if problem.likely == ONE_MASK:
-            lines.append(f"again = [{self._again} for _ in range(2)]")
+            lines.append(f"again = lambda: {self._again}")
         if "{got}" in problem.claim:
             lines.append(
                 f"got = {raw}.detach().cpu().numpy()" if uses_torch else f"got = np.asarray({raw})"
             )
-        if problem.claim.startswith("False"):  # the error may wait for a read
-            lines.append("np.asarray(t0)")
         lines.append(f"assert {problem.claim.format(raw=raw, got='got')}")
 
 

@@ -1,21 +1,18 @@
 """Reduces a finding to a small case that fails in a fresh process."""
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import fields, replace
+from collections.abc import Callable
 
-from metalrnn._fuzz.case import Call, Case, Program
+from metalrnn._fuzz.case import Call, Case
 from metalrnn._fuzz.casefile import MAX_CALLS
 from metalrnn._fuzz.compare import Problem
 from metalrnn._fuzz.runner import Finding
+from metalrnn._fuzz.simpler import simpler_cases
 from metalrnn._fuzz.stream import Stream
 from metalrnn._fuzz.worker import Worker
 
 SECONDS = 30.0  # for each stage that searches
 _HANG_SECONDS = 2.0  # a guess is enough while shrinking, since the result is checked in full
-
-# Fields that can go back to their defaults whatever the others are.
-_INDEPENDENT = ("seed", "weight_seed", "dropout_seed", "nan_padding", "late_backward")
 
 
 def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
@@ -44,7 +41,7 @@ class _Trials:
     """Runs candidates, and keeps to the kind of problem that was found."""
 
     def __init__(self, worker: Worker, problem: Problem) -> None:
-        self._worker, self._kind = worker, problem.kind
+        self._worker, self._kind = worker, _kind(problem)
         self._verdicts: dict[str, bool] = {}
         self._deadline = time.monotonic() + SECONDS
         self.calls: list[Call] = []  # all that were tried, in order
@@ -61,7 +58,12 @@ class _Trials:
 
     def _problem(self, case: Case) -> Problem | None:
         problem = self._worker.run(case).problem
-        return problem if problem is not None and problem.kind == self._kind else None
+        return problem if problem is not None and _kind(problem) == self._kind else None
+
+
+def _kind(problem: Problem) -> str:
+    """An exception is known by its type."""
+    return problem.detail.partition(":")[0] if problem.kind == "error" else problem.kind
 
 
 def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Problem] | None:
@@ -83,31 +85,6 @@ def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Pro
 
 def _tidy(case: Case, fails: Callable[[Case], bool]) -> Case:
     """Drop what the draws tie together, and so Hypothesis cannot drop alone."""
-    while simpler := next(filter(fails, _simpler_cases(case)), None):
+    while simpler := next(filter(fails, simpler_cases(case)), None):
         case = simpler
     return case
-
-
-def _simpler_cases(case: Case) -> Iterator[Case]:
-    for index, call in enumerate(case):
-        if len(case) > 1:
-            yield (*case[:index], *case[index + 1 :])
-        for simpler in _simpler_calls(call):
-            yield (*case[:index], simpler, *case[index + 1 :])
-
-
-def _simpler_calls(call: Call) -> Iterator[Call]:
-    for name in call.prefer:
-        yield replace(call, prefer=tuple(other for other in call.prefer if other != name))
-    if isinstance(call, Program):
-        yield from filter(None, (call.without(n) for n in reversed(range(len(call.steps)))))
-        return
-    for name in call.gradients:
-        yield replace(call, gradients=tuple(other for other in call.gradients if other != name))
-    for name in call.views:
-        yield replace(call, views={k: v for k, v in call.views.items() if k != name})
-    for name in call.scales:
-        yield replace(call, scales={k: v for k, v in call.scales.items() if k != name})
-    for field in fields(call):
-        if field.name in _INDEPENDENT and getattr(call, field.name) != field.default:
-            yield replace(call, **{field.name: field.default})  # type: ignore[arg-type]

@@ -1,0 +1,63 @@
+"""A case's simpler neighbours: changes that its draws tie together, and Hypothesis cannot make."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+
+from metalrnn._fuzz import model
+from metalrnn._fuzz.case import Call, Case, Program, Step
+
+# Fields that can go back to their defaults whatever the others are.
+_INDEPENDENT = ("dropout", "seed", "weight_seed", "dropout_seed", "nan_padding", "late_backward")
+_SMALL_SIZES = (1, 2, 3, 4)
+
+
+def simpler_cases(case: Case) -> Iterator[Case]:
+    for index, call in enumerate(case):
+        if len(case) > 1:
+            yield (*case[:index], *case[index + 1 :])
+        for simpler in _simpler_calls(call):
+            yield (*case[:index], simpler, *case[index + 1 :])
+
+
+def _simpler_calls(call: Call) -> Iterator[Call]:
+    for name in call.prefer:
+        yield replace(call, prefer=tuple(other for other in call.prefer if other != name))
+    if isinstance(call, Program):
+        yield from (p for p in _simpler_programs(call) if p.steps and model.flaw(p) is None)
+        return
+    for name in call.gradients:
+        yield replace(call, gradients=tuple(other for other in call.gradients if other != name))
+    for name in call.views:
+        yield replace(call, views={k: v for k, v in call.views.items() if k != name})
+    for name in call.scales:
+        yield replace(call, scales={k: v for k, v in call.scales.items() if k != name})
+    for field in fields(call):
+        if field.name in _INDEPENDENT and getattr(call, field.name) != field.default:
+            yield replace(call, **{field.name: field.default})  # type: ignore[arg-type]
+
+
+def _simpler_programs(program: Program) -> Iterator[Program]:
+    """Some of these are not valid."""
+    steps = program.steps
+    for number in reversed(range(len(steps))):
+        is_used = any(number in step.inputs for step in steps)
+        for heir in steps[number].inputs if is_used else [number]:
+            yield replace(program, steps=_without(steps, number, heir))
+    for size in {size for step in steps for size in step.options.get("shape", ())}:
+        for smaller in _SMALL_SIZES[: max(size - 1, 0)]:
+            yield replace(program, steps=tuple(_resized(step, size, smaller) for step in steps))
+
+
+def _without(steps: tuple[Step, ...], number: int, heir: int) -> tuple[Step, ...]:
+    """Those that used the step's result get the heir's."""
+    return tuple(
+        replace(step, inputs=tuple(heir if n == number else n - (n > number) for n in step.inputs))
+        for step in (*steps[:number], *steps[number + 1 :])
+    )
+
+
+def _resized(step: Step, old: int, new: int) -> Step:
+    if "shape" not in step.options:
+        return step
+    shape = tuple(new if size == old else size for size in step.options["shape"])
+    return replace(step, options=step.options | {"shape": shape})
