@@ -46,9 +46,11 @@ inline void multiply_band(Tile tile, Product product, Band band, threadgroup flo
         float4 sums[MR_ROWS];
 #pragma unroll
         for (uint r = 0; r < MR_ROWS; r++) sums[r] = float4(0.0f);
-        const uint pitch = product.matrix_pitch;
+        // With the trips counted beforehand, the compiler can start several trips' loads at once.
+        const uint pitch = product.matrix_pitch, trips = ceil_div(product.depth - part, band.parts);
 #pragma unroll 2
-        for (uint k = part; k < product.depth; k += band.parts) {
+        for (uint trip = 0; trip < trips; trip++) {
+            const uint k = trip * band.parts + part;
             device const float4* w = product.matrix + (4 * k * pitch + quad);
             const float4 w0 = w[0], w1 = w[pitch], w2 = w[2 * pitch], w3 = w[3 * pitch];
 #pragma unroll
