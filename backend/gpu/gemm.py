@@ -31,12 +31,13 @@ class Tile(NamedTuple):
 
 
 TILES = [
-    Tile(32, 32, 32, 64, 8, "scalar", 0.3),
-    Tile(64, 64, 16, 128, 16, "scalar", 0.55),
-    Tile(64, 128, 16, 128, 16, "scalar", 0.65),
-    Tile(128, 128, 8, 256, 16, "scalar", 0.6),
-    Tile(64, 64, 16, 128, 16, "simdgroup", 0.7),
+    Tile(32, 32, 32, 64, 8, "scalar", 0.45),
+    Tile(64, 64, 16, 128, 16, "scalar", 0.65),
+    Tile(64, 64, 16, 128, 16, "simdgroup", 0.8),
 ]
+# rnn_gradients needs more registers, so fewer groups fit a core, and each has to be larger.
+_LARGE = Tile(64, 128, 16, 128, 16, "scalar", 0.72)
+_LARGE_FOR_GRADIENTS = Tile(128, 128, 8, 256, 16, "scalar", 0.73)
 
 
 class Gemm(NamedTuple):
@@ -62,11 +63,12 @@ class Gemm(NamedTuple):
         panels = ceil_div(K, tile.depth) + 2  # starting and finishing cost about one each
         fmas = panels * tile.depth * tile.M * tile.N / efficiency
         loaded = 4 * panels * tile.depth * (tile.M + tile.N)
-        return max(hardware.seconds(tiles, fmas, loaded), panels * hardware.latency)
+        return hardware.seconds(tiles, fmas, loaded) + panels * hardware.latency
 
 
 def kernels(entry: str) -> list[Gemm]:
-    return [Gemm(_shader(entry, tile), tile) for tile in TILES]
+    large = _LARGE_FOR_GRADIENTS if entry == "rnn_gradients" else _LARGE
+    return [Gemm(_shader(entry, tile), tile) for tile in (*TILES, large)]
 
 
 def problem(entry: str, M: int, N: int, K: int) -> str:

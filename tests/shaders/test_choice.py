@@ -102,7 +102,7 @@ def test_inference_scratch_stops_growing_with_the_sequence(new_device):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("value +=", "value -=", "results are off"), ("value +=", "missing +=", "cannot compile")],
+    [("v.y", "v.x", "results are off"), ("v.y", "v.missing", "cannot compile")],
 )
 def test_a_broken_variant_is_never_chosen(new_device, spoil, old, new, cause):
     broken = forward_loop(new_device())
@@ -145,7 +145,7 @@ def test_a_stored_variant_that_cannot_serve_the_call_is_passed_over(new_device):
 
 
 def test_tuning_leaves_out_a_variant_that_disagrees_with_the_reference(new_device, spoil):
-    spoil("resident.h", "value +=", "value -=")
+    spoil("resident.h", "v.y", "v.x")
     tuner = Tuner(new_device())
     problem = next(p for p in tuner.problems() if p.name == "forward lstm H<=32 B*D<=1")
     problem = problem._replace(shaders=[problem.shaders[0], loops.shaders("forward", "lstm")[0]])

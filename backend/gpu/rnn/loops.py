@@ -35,6 +35,7 @@ RESIDENT = [
     Resident(96, 2, 48),
     Resident(128, 2, 16),
     Resident(128, 2, 48),
+    Resident(256, 1, 16),
     Resident(256, 2, 12),
 ]
 TILED = [Tiled(1, False), Tiled(4, False), Tiled(8, False), Tiled(4, True), Tiled(8, True)]
@@ -42,7 +43,7 @@ TILED_THREADS = 256
 TUNED_SIZES = (32, 64, 96, 128, 192, 256, 384, 512, 1024)
 
 _CELL_INSTRUCTIONS = 160
-_BYTES_IN_FLIGHT = 128 * TILED_THREADS  # of one group's loads of weights
+_IN_FLIGHT = 128  # bytes of weights that a thread loads before it has to wait for them
 FILL = 2
 
 
@@ -111,7 +112,8 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
     work = 2 * (4 * shape.size * kept_depth + _CELL_INSTRUCTIONS * threads)
     streamed = 4 * 4 * H * max(0, H - kept_depth)
     seconds = max(hardware.seconds(groups, work, 0), 0.7 * hardware.latency)
-    seconds += hardware.seconds(groups, 0, streamed, repeated=True)
+    waiting = hardware.latency * (streamed - hardware.core_cache) / (H * shape.lanes * _IN_FLIGHT)
+    seconds += max(hardware.seconds(groups, 0, streamed, repeated=True), 0.8 * waiting)
     may_spill = hardware.is_apple and (shape.kept > 16 or threads > 256)
     parts = shape.lanes * (1 if which == "forward" else 4)
     shader = _shader(which, spec.cell, shape)
@@ -128,9 +130,11 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
         quads = size_class(math.ceil(width * tiles / (FILL * hardware.cores)))
         slices = ceil_div(width, min(max(quads, 2), TILED_THREADS))
     groups, weights = tiles * slices, (3 + phases(spec)) * H * P / slices
-    work = weights * (6 + 1.85 * shape.rows)
+    work = weights * (6 + 1.85 * shape.rows) + 3 * _CELL_INSTRUCTIONS * shape.rows * H / slices
     busy = hardware.seconds(groups, work, 4 * weights, repeated=not shape.spread)
-    seconds = max(busy, hardware.latency * 4 * weights / _BYTES_IN_FLIGHT)
+    waiting = hardware.latency * 4 * weights / (TILED_THREADS * _IN_FLIGHT)
+    # While a group waits for its weights, only another on the same core can work.
+    seconds = max(busy, waiting) if groups > hardware.cores else busy + waiting
     seconds += 3 * phases(spec) * hardware.latency * ceil_div(groups, 2 * hardware.cores)
     padded = round_up(H, 32), round_up(P, 32)  # rows start on a cache line
     shader = _shader(which, spec.cell, shape)
