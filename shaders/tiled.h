@@ -48,7 +48,11 @@ inline void multiply_band(Tile tile, Product product, Band band, threadgroup flo
         for (uint r = 0; r < MR_ROWS; r++) sums[r] = float4(0.0f);
         // With the trips counted beforehand, the compiler can start several trips' loads at once.
         const uint pitch = product.matrix_pitch, trips = ceil_div(product.depth - part, band.parts);
+#if MR_ROWS > 4  // two trips would take so many registers that only one group fits a core
+#pragma unroll 1
+#else
 #pragma unroll 2
+#endif
         for (uint trip = 0; trip < trips; trip++) {
             const uint k = trip * band.parts + part;
             device const float4* w = product.matrix + (4 * k * pitch + quad);

@@ -1,6 +1,5 @@
 """The variants of the time loop, and what a step of each costs."""
 
-import math
 from typing import Literal, NamedTuple, TypeAlias
 
 from metalrnn.backend.gpu.choice import size_class
@@ -42,9 +41,9 @@ TILED = [Tiled(1, False), Tiled(4, False), Tiled(8, False), Tiled(4, True), Tile
 TILED_THREADS = 256
 TUNED_SIZES = (32, 64, 96, 128, 192, 256, 384, 512, 1024)
 
+_GROUPS_A_CORE = 2  # of the tiled loops, side by side
 _CELL_INSTRUCTIONS = 160
 _IN_FLIGHT = 128  # bytes of weights that a thread loads before it has to wait for them
-FILL = 2
 
 
 class Loop(NamedTuple):
@@ -123,11 +122,11 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
 def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tiled) -> Loop:
     H, P = spec.hidden_size, spec.output_size
     tiles = spec.directions * ceil_div(B, shape.rows)
-    slices = 1
+    at_once, slices = _GROUPS_A_CORE * hardware.cores, 1
     if shape.spread:
         width = H if which == "forward" else ceil_div(P, 4)
         # Bands of a power of two quads keep the loads aligned.
-        quads = size_class(math.ceil(width * tiles / (FILL * hardware.cores)))
+        quads = size_class(ceil_div(width * tiles, at_once))
         slices = ceil_div(width, min(max(quads, 2), TILED_THREADS))
     groups, weights = tiles * slices, (3 + phases(spec)) * H * P / slices
     work = weights * (6 + 1.85 * shape.rows) + 3 * _CELL_INSTRUCTIONS * shape.rows * H / slices
@@ -135,7 +134,7 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
     waiting = hardware.latency * 4 * weights / (TILED_THREADS * _IN_FLIGHT)
     # While a group waits for its weights, only another on the same core can work.
     seconds = max(busy, waiting) if groups > hardware.cores else busy + waiting
-    seconds += 3 * phases(spec) * hardware.latency * ceil_div(groups, 2 * hardware.cores)
+    seconds += 3 * phases(spec) * hardware.latency * ceil_div(groups, at_once)
     padded = round_up(H, 32), round_up(P, 32)  # rows start on a cache line
     shader = _shader(which, spec.cell, shape)
     return Loop(shader, False, shape.spread, groups, slices, *padded, 1, seconds)
