@@ -90,6 +90,7 @@ class Ops(Protocol):
         """Set table[positions[j]] to values[j], or add to it, for j = 0, 1, ... in that order.
 
         A position of -1 is skipped. "distinct" sets, and promises that no other comes twice.
+        The positions are contiguous, from the start of their storage.
         """
 
     def may_overlap(self, a: Array, b: Array) -> bool:

@@ -9,7 +9,7 @@ struct Params {
     uint parts;        // a power of two
     uint first, last;  // this launch's j
     uint adds;
-    int table_step, value_step, position_step, position_offset;
+    int table_step, value_step;
     ShapeN shape;  // of a row
     Operand table, values;
 };
@@ -31,7 +31,7 @@ kernel void ordered_scatter(constant Params& p [[buffer(0)]],
         const int to = address_of(p.shape, p.table.view, column);
         const int from = address_of(p.shape, p.values.view, column);
         for (uint j = p.first; j < p.last; j++) {
-            const int row = int(positions[p.position_offset + int(j) * p.position_step]);
+            const int row = int(positions[j]);
             if (row < 0 || (uint(row) & (p.parts - 1)) != part) continue;
             const int at = to + row * p.table_step;
             ulong bits = load_bits(values, type, from + int(j) * p.value_step);

@@ -7,7 +7,6 @@
 struct Params {
     uint first_group, outputs, parts, terms;
     uint parts_are_neighbours;  // whether neighbouring threads differ in part, or else in output
-    int part_stride;
     ShapeN kept, summed;
     Operand destination, a, b;  // over the kept axes
     ViewN a_terms, b_terms;     // over the summed axes
@@ -43,7 +42,7 @@ kernel void sum_products(constant Params& p [[buffer(0)]],
                 block += factor(p, p.a, p.a_terms, a, a0, k) * factor(p, p.b, p.b_terms, b, b0, k);
             total += block;
         }
-        const int at = address_of(p.kept, p.destination.view, output) + int(part) * p.part_stride;
+        const int at = address_of(p.kept, p.destination.view, output) + int(part);
         store_bits(destination, p.destination.type, at, encode(total, p.destination.type));
     }
     finish_group(stamps, group, tid);

@@ -141,8 +141,8 @@ class GpuOps:
         room = min(table.shape[0], count, ceil_div(runtime.launcher.cores * THREADS, columns))
         parts = 2 ** int(math.log2(room))
         codes = type_codes((table.dtype, values.dtype), as_bits=not adds)
-        steps = (array.layout.strides[0] for array in (table, values, positions))
-        views = pack(adds, *steps, positions.layout.offset) + pack_shape(rows[0])
+        steps = (array.layout.strides[0] for array in (table, values))
+        views = pack(adds, *steps) + pack_shape(rows[0])
         for array, row, code in zip((table, values), rows, codes, strict=True):
             views += pack_operand(array, row, code, table)
         shader, groups = _ordered_scatter(any_float(codes)), ceil_div(columns * parts, THREADS)

@@ -61,7 +61,7 @@ def sum_products(runtime: Runtime, destination: GpuArray, a: GpuArray, b: Operan
 
 
 def _sum_in_parts(runtime: Runtime, destination: GpuArray, a: GpuArray, b: Operand) -> None:
-    """Spread each sum's terms over the destination's last axis."""
+    """Spread each sum's terms over the destination's last axis, which is dense."""
     *shape, parts = destination.shape
     axes = len(shape)
     factors = [a.layout, elements.layout_of(b, a.shape)]
@@ -72,7 +72,7 @@ def _sum_in_parts(runtime: Runtime, destination: GpuArray, a: GpuArray, b: Opera
     outputs, terms = kept[0].size, summed[0].size
     parts_are_neighbours = abs(summed[0].strides[-1]) < abs(kept[1].strides[-1])
     codes = type_codes(operand.dtype for operand in (destination, a, b))
-    params = pack(outputs, parts, terms, parts_are_neighbours, destination.layout.strides[-1])
+    params = pack(outputs, parts, terms, parts_are_neighbours)
     params += pack_shape(kept[0]) + pack_shape(summed[0])
     for operand, layout, code in zip((destination, a, b), kept, codes, strict=True):
         params += pack_operand(operand, layout, code, None)
