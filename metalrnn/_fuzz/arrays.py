@@ -22,7 +22,7 @@ VIEWS = ("offset", "sliced", "stepped", "flipped", "transposed", "broadcast")
 def uniform(key: str, shape: tuple[int, ...], scale: float = 1, dtype: str = "float32") -> Array:
     """Values between -scale and scale that depend only on the key."""
     words = np.frombuffer(hashlib.shake_128(key.encode()).digest(4 * math.prod(shape)), "<i4")
-    return (words / 2**31 * scale).astype(dtype).reshape(shape)
+    return np.asarray(words / 2**31 * scale, dtype).reshape(shape)
 
 
 def integers(key: str, shape: tuple[int, ...], dtype: str) -> Array:

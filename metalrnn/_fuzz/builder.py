@@ -80,6 +80,10 @@ class Builder:
         back = self.dice.pick((0, 0, 0, 0, 0, 1, 2, 3))
         return self._results[-1 - back % len(self._results)]
 
+    def forget(self, count: int) -> None:
+        """Keep later moves away from the last results."""
+        del self._results[-count:]
+
     def floats(self, t: int) -> int:
         return t if self.dtype(t).startswith("float") else self.operand(self.shape(t), "float32")
 

@@ -199,6 +199,8 @@ def _gates(value: Any, where: str) -> Gates:
 def _program(value: Any, where: str) -> Program:
     stored = _read_program(value, where)
     program = Program(**stored | {"steps": tuple(Step(**step) for step in stored.get("steps", ()))})
-    if flaw := model.flaw(program):
-        raise Invalid(f"{where}.{flaw}")
+    try:
+        model.values(program)
+    except Invalid as flaw:
+        raise Invalid(f"{where}.{flaw}") from None
     return program

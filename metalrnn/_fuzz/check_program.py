@@ -67,7 +67,9 @@ def _checked(name: str, tensor: Any, want: Value, step: Step) -> Array:
         raise Wrong(name, detail, claim, "a bounded size was lost" if is_lost else "")
     got = np.asarray(tensor)
     # Where NumPy turns to float64, a GPU cannot.
-    if got.dtype != want.data.dtype and (got.dtype, want.data.dtype) != (np.float32, np.float64):
+    if got.dtype != want.data.dtype and not (
+        got.dtype == "float32" and want.data.dtype == "float64"
+    ):
         detail = f"{step.op} gave {got.dtype}, wanted {want.data.dtype}"
         raise Wrong(name, detail, f"{{got}}.dtype == '{want.data.dtype}'")
 

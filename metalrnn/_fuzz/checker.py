@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -64,7 +65,7 @@ class Checker:
         for index, call in enumerate(case):
             with preferring(*call.prefer):
                 backward = self._attempt(
-                    case, index, outcome, lambda c=call: self._start(c, recurrent)
+                    case, index, outcome, partial(self._start, call, recurrent)
                 )
                 due, waiting = waiting, []
                 if backward is not None:
@@ -127,17 +128,15 @@ def _check_gates(device: str, call: Gates) -> None:
     given = inputs
     if call.container == "tensor":
         given = {name: arrays.as_tensor(data, device) for name, data in inputs.items()}
-    names = ("h", "c", "grad_preactivation", "grad_c_prev")
-    order = ("preactivation", "c_prev", "grad_h", "grad_c")
-    z, c_prev, grad_h, grad_c = map(inputs.get, order)
+    forward = ("preactivation", "c_prev")
     wanted = (
-        *refimpl.lstm_gates(z, c_prev),
-        *refimpl.lstm_gates_backward(z, c_prev, grad_h, grad_c),
+        *refimpl.lstm_gates(*(inputs[name] for name in forward)),
+        *refimpl.lstm_gates_backward(**inputs),
     )
-    z, c_prev, grad_h, grad_c = map(given.get, order)
     found = (
-        *mr.lstm_gates(z, c_prev, device=device),
-        *mr.lstm_gates_backward(z, c_prev, grad_h, grad_c, device=device),
+        *mr.lstm_gates(*(given[name] for name in forward), device=device),
+        *mr.lstm_gates_backward(**given, device=device),
     )
+    names = ("h", "c", "grad_preactivation", "grad_c_prev")
     for name, got, want in zip(names, found, wanted, strict=True):
         compare.require_close(name, np.asarray(got), want, TOLERANCE[np.dtype(call.dtype)])

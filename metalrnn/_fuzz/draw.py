@@ -161,7 +161,8 @@ class _Recurrents:
         if fields["unbatched"]:
             fields |= {"batch": 1, "lengths": None}
             fields["container"] = "array" if fields["container"] == "array" else "tensor"
-        call = _affordable(Recurrent(**fields | {"proj_size": 0}))
+        fields["proj_size"] = 0  # it follows the hidden size, which may yet be cut
+        call = _affordable(Recurrent(**fields))
 
         T, B, H, is_lstm = call.steps, call.batch, call.hidden_size, call.kind == "lstm"
         share = traits["proj_size"] if is_lstm else 0

@@ -129,6 +129,13 @@ def _bound(b: Builder, t: int) -> None:
         b.add("take", t, b.add("nonzero", b.mask((shape[axis],)), axis=0), axis=axis)
 
 
+def _compact_many(b: Builder, t: int) -> None:
+    """Rarely, since it is slow: a mask with more threadgroups than one of them has threads."""
+    if b.dice.one_in(8):
+        b.add("nonzero", b.array((130 * 4096 + 1,), "bool"), axis=0)
+        b.forget(2)
+
+
 def _mix_bounds(b: Builder, t: int) -> None:
     """Two sizes that print alike may differ, and must not be taken for each other."""
     size = b.dice.below(6) + 2
@@ -242,5 +249,6 @@ _WEIGHTS: dict[Callable[[Builder, int], None], int] = {
     _where: 1,
     _as_strided: 1,
     _mix_bounds: 2,
+    _compact_many: 1,
 }
 _MOVES = weighted(_WEIGHTS)

@@ -12,6 +12,7 @@ from metalrnn._fuzz.operations import OPERATIONS, Operation
 from metalrnn._fuzz.shapes import Bounded, Refusal, Shape
 
 _MOST_ELEMENTS = 2**25  # of all a program's results together
+_OF_FLOATS = ("sigmoid", "tanh", "binary_cross_entropy")  # and their backwards
 _TERM_ULPS = 8  # a sum may be off by this much of the sum of its terms' sizes
 
 
@@ -39,7 +40,8 @@ class _NumPy:
         return np.take(a, _in_range(indices, a.shape[axis]), axis=axis)
 
     def index_add(self, a: Array, indices: Array, values: Any, axis: int) -> None:
-        np.add.at(a, (*[slice(None)] * axis, _in_range(indices, a.shape[axis])), values)
+        key: Any = (*[slice(None)] * axis, _in_range(indices, a.shape[axis]))
+        np.add.at(a, key, values)
 
     def sum(self, a: Array, **options: Any) -> Any:
         return np.sum(a, dtype=a.dtype if a.dtype.kind == "f" else np.int64, **options)
@@ -80,6 +82,8 @@ class Machine:
     def run(self, step: Step) -> Value:
         operation, given = OPERATIONS[step.op], [self.values[n] for n in step.inputs]
         inputs = [value.data for value in given]
+        if step.op.startswith(_OF_FLOATS) and any(data.dtype.kind != "f" for data in inputs):
+            raise TypeError(f"{step.op} takes floats")
         shape = operation.shape(*(value.shape for value in given), **step.options)
         if step.op in ("nonzero", "select"):
             bound = math.prod(map(shapes.room, given[-1].shape))
@@ -106,8 +110,8 @@ class Machine:
             raise ValueError(f"a result of shape {tuple(map(shapes.room, shape))} is too large")
 
 
-def flaw(program: Program) -> str | None:
-    """Why a program cannot be run, if it cannot."""
+def values(program: Program) -> list[Value]:
+    """Each step's result, up to one that must raise. `schema.Invalid` if a step is ill formed."""
     machine = Machine()
     for number, step in enumerate(program.steps):
         try:
@@ -115,8 +119,8 @@ def flaw(program: Program) -> str | None:
         except Refusal:
             break
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-            return f"steps[{number}] cannot be run: {error}"
-    return None
+            raise schema.Invalid(f"steps[{number}] cannot be run: {error}") from None
+    return machine.values
 
 
 def _with_slack(

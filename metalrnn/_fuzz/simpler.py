@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 
 from metalrnn._fuzz import model
 from metalrnn._fuzz.case import Call, Case, Program, Step
+from metalrnn._fuzz.schema import Invalid
 
 # Fields that can go back to their defaults whatever the others are.
 _INDEPENDENT = ("dropout", "seed", "weight_seed", "dropout_seed", "nan_padding", "late_backward")
@@ -20,10 +21,12 @@ def simpler_cases(case: Case) -> Iterator[Case]:
 
 
 def _simpler_calls(call: Call) -> Iterator[Call]:
+    if call.prefer:
+        yield replace(call, prefer=())
     for name in call.prefer:
         yield replace(call, prefer=tuple(other for other in call.prefer if other != name))
     if isinstance(call, Program):
-        yield from (p for p in _simpler_programs(call) if p.steps and model.flaw(p) is None)
+        yield from filter(_is_valid, _simpler_programs(call))
         return
     for name in call.gradients:
         yield replace(call, gradients=tuple(other for other in call.gradients if other != name))
@@ -39,13 +42,24 @@ def _simpler_calls(call: Call) -> Iterator[Call]:
 def _simpler_programs(program: Program) -> Iterator[Program]:
     """Some of these are not valid."""
     steps = program.steps
+    for count in range(1, len(steps)):
+        yield replace(program, steps=steps[:count])
+    dtypes = dict(enumerate(getattr(value.data, "dtype", "") for value in model.values(program)))
     for number in reversed(range(len(steps))):
         is_used = any(number in step.inputs for step in steps)
-        for heir in steps[number].inputs if is_used else [number]:
+        heirs = [n for n in steps[number].inputs if str(dtypes.get(n)) == str(dtypes.get(number))]
+        for heir in heirs if is_used else [number]:
             yield replace(program, steps=_without(steps, number, heir))
     for size in {size for step in steps for size in step.options.get("shape", ())}:
         for smaller in _SMALL_SIZES[: max(size - 1, 0)]:
             yield replace(program, steps=tuple(_resized(step, size, smaller) for step in steps))
+
+
+def _is_valid(program: Program) -> bool:
+    try:
+        return bool(model.values(program))
+    except Invalid:
+        return False
 
 
 def _without(steps: tuple[Step, ...], number: int, heir: int) -> tuple[Step, ...]:
