@@ -15,6 +15,7 @@ Bytes = NDArray[np.uint8]
 _ALIGNMENT = 128
 _KEPT_BLOCKS, _KEPT_BYTES = 4, 64 << 20
 _LARGE_BYTES = 32 << 20  # malloc recycles smaller arrays itself
+_MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # a Python built on an old Linux lacks Linux's number
 
 
 def _aligned_bytes(size: int) -> Bytes:
@@ -51,7 +52,7 @@ class _Loan:
     _advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
         ("madvise", ctypes.CDLL(None))
     )
-    _page, _free, _keep = mmap.PAGESIZE, mmap.MADV_FREE, _dropped.append  # globals may go first
+    _page, _free, _keep = mmap.PAGESIZE, _MADV_FREE, _dropped.append  # globals may go first
 
     def __init__(self, array: Bytes) -> None:
         self._array, self.__array_interface__ = array, array.__array_interface__
