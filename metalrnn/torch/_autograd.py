@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from metalrnn.torch import _engine, _operators
-from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options
+from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options, result_count
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
@@ -25,7 +25,7 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     """Those of y, h and c that the module has. The floats in `inputs` are of one type."""
     x, keep = inputs[0], _wants_gradient(inputs)
     if _is_watched(inputs) or x.is_meta:
-        return _run_operator(options, inputs, keep)[: options.result_count]
+        return _run_operator(options, inputs, keep)[: result_count(options)]
     plan = _engine.plan(options, x.dtype, x.device)
     # Forward-mode AD must reach the Function, to be refused rather than ignored.
     if keep or forward_ad._current_level >= 0:
@@ -70,7 +70,7 @@ def _remember(ctx: Any, options: Options, inputs: Inputs, kept: Sequence[Tensor]
 
 
 def _remember_outputs(ctx: Any, options: Options, inputs: Inputs, outputs: Sequence[Any]) -> None:
-    kept = outputs[options.result_count :]
+    kept = outputs[result_count(options) :]
     ctx.mark_non_differentiable(*kept)
     _remember(ctx, options, inputs, kept)
 
@@ -79,7 +79,7 @@ def _gradients(ctx: Any, grads: Inputs, needed: Sequence[bool], eager: bool) -> 
     """A gradient or None for each input."""
     saved, options = ctx.saved_tensors, ctx.options
     inputs, kept = saved[: ctx.input_count], saved[ctx.input_count :]
-    grads = [_in_memory(grad) for grad in grads[: options.result_count]]
+    grads = [_in_memory(grad) for grad in grads[: result_count(options)]]
     if eager and not torch.is_grad_enabled() and not _is_watched(grads):
         found = ctx.plan.backward(inputs, kept, grads, needed)
     else:
@@ -147,7 +147,7 @@ class _FirstDerivative(_Differentiable):
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
         options, needed, *tensors = arguments
-        start, end = len(needed), len(tensors) - options.result_count
+        start, end = len(needed), len(tensors) - result_count(options)
         parts = tensors[:start], tensors[start:end], tensors[end:]
         return tuple(_operators.backward(options, *parts, needed))
 

@@ -31,10 +31,10 @@ class Options(NamedTuple):
     dropout: float
     backend: str | None
 
-    @property
-    def result_count(self) -> int:
-        """How many of y, h and c the call returns. A cell has no y, and a GRU no c."""
-        return ("T" in self.axes) + 1 + (self.cell == "lstm")
+
+def result_count(options: Options) -> int:
+    """How many of y, h and c a call returns. A cell has no y, and a GRU no c."""
+    return (2 if options.cell == "lstm" else 1) + (1 if "T" in options.axes else 0)
 
 
 def steps_and_rows(axes: str, shape: Sequence[int]) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The two passes as `torch.library` operators, for everything that traces or transforms a model."""
 
 from collections.abc import Callable, Sequence
+from operator import index
 from typing import Any
 
 import torch
@@ -29,14 +30,17 @@ _OPTIONS = (
 def forward(options: Options, inputs: Inputs, keep: bool) -> list[Tensor]:
     """The module's results, followed by what was kept for `backward`."""
     tensors = *inputs[:FIRST_WEIGHT], list(inputs[FIRST_WEIGHT:])
-    x = inputs[0]
-    width = _kept_width(x.dtype, x.device, options.backend, *options[:-3]) if keep else 0
+    width = 0
+    if keep:
+        x, (cell, *sizes, bias, _, _, backend) = inputs[0], options
+        # `index` pins a size that Dynamo, having met modules of several, has made symbolic.
+        width = _kept_width(x.dtype, x.device, backend, cell, *[index(n) for n in sizes], bias)
     return list(torch.ops.metalrnn.rnn.default(*tensors, width, *options))
 
 
-def _kept_width(dtype: torch.dtype, home: torch.device, backend: str | None, *sizes: Any) -> int:
+def _kept_width(dtype: torch.dtype, home: torch.device, backend: str | None, *layer: Any) -> int:
     """Stands in the graph, so that code cached for another release's width is not reused."""
-    plan = _engine.plan(Options._make((*sizes, "TBF", 0.0, backend)), dtype, home)
+    plan = _engine.plan(Options._make((*layer, "TBF", 0.0, backend)), dtype, home)
     return plan.device.saved_width(plan.specs[0])
 
 
@@ -111,10 +115,10 @@ def _rnn_backward_fake(*arguments: Any) -> list[Tensor]:
 def _one_by_one(operator: Callable[..., list[Tensor]]) -> Callable[..., Any]:
     """A `vmap` rule that calls the operator once for each sample."""
 
-    def sample(value: Any, axis: Any, index: int) -> Any:
+    def sample(value: Any, axis: Any, at: int) -> Any:
         if isinstance(axis, list):
-            return [sample(*pair, index) for pair in zip(value, axis, strict=True)]
-        return value if axis is None else value.select(axis, index)
+            return [sample(*pair, at) for pair in zip(value, axis, strict=True)]
+        return value if axis is None else value.select(axis, at)
 
     def rule(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[list[Tensor], list[int]]:
         calls = [operator(*sample(arguments, list(axes), i)) for i in range(info.batch_size)]

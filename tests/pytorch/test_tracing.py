@@ -72,6 +72,21 @@ def test_a_compiled_model_is_right_across_its_graph_break(target):
     compare(Tagger(), use, target, expected=eager)
 
 
+def test_a_compiled_stack_of_different_modules():
+    def through(stack, x):
+        for module in stack:
+            x, _ = module(x)
+        return x
+
+    stack = nn.ModuleList([nn.LSTM(I, 7), nn.LSTM(7, 9, 2, dropout=1.0), nn.GRU(9, H)])
+    compiled = torch.compile(through, backend="aot_eager")
+    compare(
+        stack,
+        lambda stack, draw: compiled(stack, draw(T, B, I)),
+        expected=lambda stack, draw: through(stack, draw(T, B, I)),
+    )
+
+
 def test_with_allow_rnn_there_is_one_graph_for_every_length():
     def lengths(model, draw):
         return [model(draw(B, steps, I)) for steps in (7, 8, 9)]
