@@ -131,7 +131,7 @@ def open_target(target: Target) -> Library | Factories:
         from metalrnn._fuzz.torch_network import torch_factories
 
         return Factories(target.source, torch_factories(attribute))
-    if not module or not attribute or module == "torch" and "." not in attribute:
+    if not module or not attribute or module == "torch":
         choices = ", ".join(f"torch:{device}" for device in TORCH_DEVICES)
         raise TargetError(f"a target must be {choices} or package.module:factory")
     found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))

@@ -258,3 +258,14 @@ def _wrapped(wrapper, original):
         return wrapper(original, *arguments, **options)
 
     return function
+
+
+def torch_with_reversed_layers(*sizes, **options):
+    import torch
+
+    class Reversed(torch.nn.LSTM):
+        def forward(self, x, state=None):
+            y, (h, c) = super().forward(x, state)
+            return y, (h.unflatten(0, (self.num_layers, -1)).flip(0).flatten(0, 1), c)
+
+    return Reversed(*sizes, **options)

@@ -72,3 +72,13 @@ def test_a_fault_in_tensors_is_found_shrunk_and_reproduced(fault):
 
 def test_the_wrapper_alone_gives_no_finding():
     assert fuzz(planted("Sound"), cases=200).finding is None
+
+
+def test_a_fault_in_a_torch_module_is_reproduced_with_torch():
+    worker = planted("torch_with_reversed_layers")
+    finding = found_and_shrunk(worker)
+    assert (finding.problem.output, finding.problem.likely) == ("h", "layers reversed")
+    script = script_of(worker, finding)
+    with pytest.raises(AssertionError):
+        run_script(script)
+    run_script(script.replace("tests.fuzz.planted.torch_with_reversed_layers", "torch.nn.LSTM"))
