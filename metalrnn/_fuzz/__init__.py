@@ -1,11 +1,10 @@
 """The fuzzer behind `metalrnn fuzz`. Private; docs/fuzzing.md describes it.
 
-case, casefile     what a case is, and its stored form
-arrays, arguments  the arrays that a case stands for
-draw, draw_*       Hypothesis strategies for cases
-targets, torch_*   one interface over whatever is being fuzzed
-checker, check_*   run a case on a target and judge it, with `compare`
-worker             the same in a child process, which may crash or hang
-runner, shrink     the search, and the reduction of what it finds
-script             a finding as a standalone program
+What a case is: case, casefile, schema and founding; its arrays: arrays and arguments.
+Tensor programs: operations; what they should give: model and shapes.
+Drawing cases: stream, draw, draw_program, builder and dice.
+What is fuzzed: targets, torch_network and options.
+Judging a case: checker, check_recurrent, check_program, reference and compare.
+The search: runner; with the checker in a child process: worker.
+A finding: shrink, simpler and report; as a program: script, script_calls and spelling.
 """

@@ -53,6 +53,9 @@ def weights(call: Recurrent) -> dict[str, Recipe]:
                     scale = call.scales.get("biases", 1.0)
                 view = call.views.get("weights")
                 recipes[name] = Recipe(f"{call.weight_seed}/{name}", shape, scale, call.dtype, view)
+    if call.nan_weight:
+        name = f"weight_hh_l{call.num_layers - 1}"
+        recipes[name] = recipes[name]._replace(view=None, nans=((0, 0),))
     return recipes
 
 

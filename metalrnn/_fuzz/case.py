@@ -34,6 +34,7 @@ class Recurrent:
     resets: tuple[tuple[int, int], ...] | None = None  # the (t, b) that are true
     nan_padding: bool = False
     nan_at: tuple[int, int] | None = None  # a (t, b) where x has a NaN
+    nan_weight: bool = False  # the last layer's weight_hh starts with a NaN
     late_backward: bool = False  # the backward pass waits for the next call's forward pass
     container: str = "array"  # or "tensor", "bounded batch", "bounded time"
     seed: int = 0
@@ -54,6 +55,10 @@ class Recurrent:
     @property
     def drops(self) -> bool:
         return self.mode == "training" and self.num_layers > 1 and self.dropout > 0
+
+    @property
+    def has_nan(self) -> bool:
+        return self.nan_at is not None or self.nan_weight
 
     @property
     def work(self) -> int:

@@ -40,7 +40,7 @@ _read_recurrent = schema.record(
     | dict.fromkeys(("input_size", "hidden_size"), _size)
     | dict.fromkeys(("weight_seed", "dropout_seed"), schema.seed)
     | dict.fromkeys(("bias", "batch_first", "bidirectional", "unbatched"), schema.flag)
-    | dict.fromkeys(("state", "nan_padding", "late_backward"), schema.flag)
+    | dict.fromkeys(("state", "nan_padding", "nan_weight", "late_backward"), schema.flag)
     | {
         "num_layers": schema.integer(1, 64),
         "dropout": schema.real(0, 1),
@@ -169,6 +169,8 @@ def _recurrent(value: Any, where: str) -> Recurrent:
         "a GRU has no proj_size or grad_c": call.kind == "lstm"
         or not (call.proj_size or "grad_c" in call.gradients),
         "gradients must not repeat": len(set(call.gradients)) == len(call.gradients),
+        "nan_weight needs a state and no resets": not call.nan_weight
+        or (call.state and call.resets is None),
         "an inference call has no gradients": call.mode != "inference" or not call.gradients,
         "lengths must be one for each row, from 0 to steps": lengths is None
         or (len(lengths) == B and max(lengths, default=0) <= T),

@@ -80,7 +80,7 @@ def _gradient_names(call: Recurrent, weights: dict[str, Array], is_library: bool
 
 def _is_gentle(call: Recurrent) -> bool:
     """Whether the results are smooth in the inputs, and feel each of them."""
-    return not call.scales and call.nan_at is None and "weights" not in call.views
+    return not call.scales and not call.has_nan and "weights" not in call.views
 
 
 def _check_fresh_masks(network: Network, call: Recurrent, inputs: dict[str, Array]) -> None:

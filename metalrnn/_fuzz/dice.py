@@ -23,9 +23,10 @@ def _around(boundaries: Sequence[int], weight: int) -> dict[int, int]:
 # Most sizes are tiny, since those cases are quick. The rest lie on both sides of every size at
 # which a tile, a vector or a threadgroup fills up or another kernel is chosen.
 SIZES = weighted(
-    {1: 280, 2: 420, 3: 480, 4: 420, 5: 320, 6: 120}
+    {1: 280, 2: 420, 3: 480, 4: 420, 5: 320, 6: 120, 10: 30}
     | _around((8,), 70)
-    | _around((12, 24), 16)
+    | _around((12,), 50)
+    | _around((24,), 16)
     | _around((16, 32), 36)
     | _around((48, 96, 192), 5)
     | _around((64, 128), 18)

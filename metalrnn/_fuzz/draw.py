@@ -64,6 +64,7 @@ _TRAITS: dict[str, Callable[[Dice], Any]] = {
     "state": _of({False: 1, True: 3}),
     "gradients": lambda dice: dice.subset(_GRADIENTS) if dice.one_in(2) else _GRADIENTS,
     "nan_padding": _of({False: 1, True: 1}),
+    "nan_weight": _of({False: 4, True: 1}),
     "late_backward": _of({False: 2, True: 1}),
     "container": _of({"array": 8, "tensor": 8, "bounded batch": 1, "bounded time": 1}),
     "scales": lambda dice: dice.pick(_SCALES),
@@ -161,6 +162,9 @@ class _Recurrents:
         if fields["unbatched"]:
             fields |= {"batch": 1, "lengths": None}
             fields["container"] = "array" if fields["container"] == "array" else "tensor"
+        # A NaN weight must not reach padding. What it does to a state that is zero is left open.
+        has_padding = fields["lengths"] is not None and fields["resets"] is None
+        fields["nan_weight"] &= has_padding and fields["state"] and abilities.is_library
         fields["proj_size"] = 0  # it follows the hidden size, which may yet be cut
         call = _affordable(Recurrent(**fields))
 

@@ -37,7 +37,7 @@ class Reference:
                 raise compare.missing(name)
 
     def _judge(self, name: str, got: Array, want: Array) -> None:
-        if self._call.nan_at and name.startswith("grad_") and got.shape == want.shape:
+        if self._call.has_nan and name.startswith("grad_") and got.shape == want.shape:
             got = np.where(np.isnan(want), want, got)  # skipped work need not spread a NaN
         limit, error = TOLERANCE[np.dtype(self._call.dtype)], compare.error(got, want)
         if error <= limit:

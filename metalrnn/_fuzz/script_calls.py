@@ -50,7 +50,9 @@ class ArrayWriter:
         if self._loaded.get(rnn) != weights:
             self._loaded[rnn] = weights
             items = (f"    {name!r}: {_expression(recipe)}," for name, recipe in weights.items())
-            lines += ["weights = {", *items, "}", *self._load(rnn)]
+            lines += ["weights = {", *items, "}"]
+            lines += [line for n, r in weights.items() for line in _nans(f"weights[{n!r}]", r)]
+            lines += self._load(rnn)
 
         recipes, controls = arguments.inputs(call), arguments.step_controls(call)
         lines += _arrays(recipes)
@@ -205,5 +207,9 @@ def _arrays(recipes: dict[str, Recipe]) -> list[str]:
     lines = []
     for name, recipe in recipes.items():
         lines.append(f"{name} = {_expression(recipe)}")
-        lines += [f"{name}[{spell_index(index)}] = np.nan" for index in recipe.nans]
+        lines += _nans(name, recipe)
     return lines
+
+
+def _nans(name: str, recipe: Recipe) -> list[str]:
+    return [f"{name}[{spell_index(index)}] = np.nan" for index in recipe.nans]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from metalrnn._fuzz.case import Call, Case
+from metalrnn._fuzz.case import Call, Case, Program
 from metalrnn._fuzz.casefile import MAX_CALLS
 from metalrnn._fuzz.compare import Problem
 from metalrnn._fuzz.runner import Finding
@@ -11,7 +11,8 @@ from metalrnn._fuzz.simpler import simpler_cases
 from metalrnn._fuzz.stream import Stream
 from metalrnn._fuzz.worker import Worker
 
-SECONDS = 30.0  # for each stage that searches
+SECONDS = 20.0  # for each stage that searches
+_ATTEMPTS = 2000
 _HANG_SECONDS = 2.0  # a guess is enough while shrinking, since the result is checked in full
 
 
@@ -20,7 +21,11 @@ def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
     patience = worker.timeout
     if finding.problem.kind == "hang":
         worker.timeout = min(patience, _HANG_SECONDS)
-    small = _tidy(stream.shrink(finding.number, trials.fails), trials.fails)
+    small = finding.case
+    if not isinstance(small[0], Program):  # a program's steps are quicker to change than its draws
+        small = stream.shrink(finding.number, trials.fails, _ATTEMPTS)
+    trials.extend()
+    small = _tidy(small, trials.fails)
     worker.timeout = patience
 
     for case in [small] if small == finding.case else [small, finding.case]:
@@ -43,8 +48,11 @@ class _Trials:
     def __init__(self, worker: Worker, problem: Problem) -> None:
         self._worker, self._kind = worker, _kind(problem)
         self._verdicts: dict[str, bool] = {}
-        self._deadline = time.monotonic() + SECONDS
         self.calls: list[Call] = []  # all that were tried, in order
+        self.extend()
+
+    def extend(self) -> None:
+        self._deadline = time.monotonic() + SECONDS
 
     def fails(self, case: Case) -> bool:
         if repr(case) not in self._verdicts and time.monotonic() < self._deadline:

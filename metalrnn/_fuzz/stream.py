@@ -7,6 +7,7 @@ seed and n alone.
 
 import contextlib
 import hashlib
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,10 @@ class _Fails(Exception):
     """Tells Hypothesis that a case still shows the finding."""
 
 
+class _Enough(BaseException):
+    """Stops the shrinker, which would take an `Exception` for another failure."""
+
+
 class Stream:
     def __init__(self, abilities: Abilities, seed: int) -> None:
         self._cases, self._seed = draw.cases(abilities), seed
@@ -37,13 +42,15 @@ class Stream:
         self._feed(self._bytes(number))
         return self._drawn.pop()
 
-    def shrink(self, number: int, fails: Callable[[Case], bool]) -> Case:
-        """The simplest case that Hypothesis can make from this one and that `fails`."""
-        failing = [self[number]]
+    def shrink(self, number: int, fails: Callable[[Case], bool], attempts: int) -> Case:
+        """The simplest case that `fails`, of those that Hypothesis makes in so many attempts."""
+        failing, attempt = [self[number]], itertools.count()
         is_recording = True
 
         @st.composite
         def cases(draw: st.DrawFn) -> Case:
+            if next(attempt) > attempts:
+                raise _Enough
             case = draw(self._cases)
             if is_recording:  # some releases do not shrink a stored example that replays exactly
                 draw(st.booleans())
@@ -51,14 +58,14 @@ class Stream:
 
         def check(case: Case) -> None:
             if case in failing or fails(case):
-                failing.append(case)  # Hypothesis runs the simplest one last
+                failing.append(case)  # each is simpler than the one before
                 raise _Fails
 
         test = _property(cases(), check)
         with contextlib.suppress(_Fails):
             test.hypothesis.fuzz_one_input(self._bytes(number))
         is_recording = False
-        with _no_litter(), contextlib.suppress(_Fails):
+        with _no_litter(), contextlib.suppress(_Fails, _Enough):
             test()
         return failing[-1]
 

@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 import click
 
 from tools.mutants import mutations, trial
+from tools.mutants.equivalent import why_equivalent
 from tools.mutants.mutations import Mutant
 from tools.mutants.trial import Verdict
 
@@ -24,7 +25,7 @@ _REQUIRED = 0.95
 @click.option("--count", type=click.IntRange(1), default=160, help="Mutants that compile.")
 @click.option("--seed", default=0, help="Picks the mutants and the cases.")
 @click.option("--seconds", default=40.0, help="Processor time for each mutant.")
-@click.option("--survey", type=click.IntRange(0), default=1500, help="Cases to run unbroken first.")
+@click.option("--survey", type=click.IntRange(0), default=2500, help="Cases to run unbroken first.")
 @click.option("--jobs", type=click.IntRange(1), default=os.cpu_count(), help="Mutants at a time.")
 def main(
     only: tuple[str, ...], count: int, seed: int, seconds: float, survey: int, jobs: int
@@ -71,11 +72,14 @@ def _report(verdicts: list[Verdict]) -> float:
     for verdict in valid:
         if verdict.result == "survived":
             click.echo(f"\nSurvived: {verdict.mutant.name}\n    {verdict.mutant.text.strip()}")
+            click.echo(f"    {why_equivalent(verdict.mutant) or 'NOT known to be equivalent.'}")
     click.echo()
     for kind, total in Counter(v.mutant.kind for v in valid).items():
         click.echo(f"{kind:16} {sum(v.mutant.kind == kind for v in killed):3} of {total}")
     share = len(killed) / max(len(valid), 1)
     click.echo(f"Killed {len(killed)} of {len(valid)} ({share:.1%}).")
+    equivalent = sum(v.result == "survived" and bool(why_equivalent(v.mutant)) for v in valid)
+    click.echo(f"Of the {len(valid) - len(killed)} survivors, {equivalent} are equivalent.")
     click.echo(f"{len(verdicts) - len(valid)} more did not compile, and do not count.")
     if times := [v.seconds for v in killed]:
         click.echo(

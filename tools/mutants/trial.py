@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from tqdm import tqdm
 
 import metalrnn
-from metalrnn._fuzz.case import Case
+from metalrnn._fuzz.case import Case, Recurrent
 from metalrnn._fuzz.stream import Stream
 from metalrnn._fuzz.worker import Target, Worker
 from metalrnn.backend.gpu import catalog
@@ -23,6 +23,7 @@ _EMULATOR = Target("emulator")
 # The emulator's own watchdog counts processor time, so a busy machine cannot kill a mutant.
 _STARTUP = "from metalrnn.backend import emulator\nemulator.WATCHDOG_SECONDS = 15.0\n"
 _PATIENCE = 3600.0
+_QUICK_WORK = 200_000
 
 
 class Survey(NamedTuple):
@@ -70,14 +71,18 @@ def judge(mutant: Mutant, known: Survey, limit: float) -> Verdict:
 
 
 def _cases(mutant: Mutant, known: Survey, stream: Stream) -> Iterator[Case]:
-    """The surveyed cases that run the mutated file, then new ones of the kinds that did."""
+    """The surveyed cases that run the mutated file, quick ones first; then new ones like them."""
     affected = {s.name for s in catalog.variants() if f'#line 1 "{mutant.file}"' in s.source()}
-    kinds = set()
+    kinds, slow = set(), []
     for number, reached in enumerate(known.reached):
         if reached & affected:
             case = stream[number]
             kinds.add(case[0].kind)
-            yield case
+            if sum(call.work for call in case if isinstance(call, Recurrent)) > _QUICK_WORK:
+                slow.append(case)
+            else:
+                yield case
+    yield from slow
     for number in itertools.count(len(known.reached)):
         case = stream[number]
         if case[0].kind in kinds or not kinds:

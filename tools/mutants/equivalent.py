@@ -1,0 +1,29 @@
+"""Survivors that no input can kill, each with the argument. They still count as survivors."""
+
+from tools.mutants.mutations import Mutant
+
+# By file, and by the mutated line.
+REASONS = {
+    ("ordered_scatter.metal", "if (true) {"): (
+        "A surplus thread's part is at least `parts`, which no row equals modulo `parts`."
+    ),
+    ("resident.h", "bands = true ? ceil_div(depth, PARTS) : 0;"): (
+        "The bound only saves work: the packed weights of a surplus unit are there, and zero."
+    ),
+    ("rnn_gradients.metal", "const uint last = min(first - p.block, m.rows);"): (
+        "It wraps round in the first block, which then sums every row; the others sum none."
+    ),
+    ("rnn_gradients.metal", "const uint last = (first + p.block);"): (
+        "The bound only saves work: a tile's loads give zero past the matrix's last row."
+    ),
+    ("tiled.h", "if (quad < product.width && true) {"): (
+        "A surplus thread writes only its own slots of `partial`, which no one reads."
+    ),
+    ("tiled.h", "return Band{tile.slice * quads, quads, (MR_THREADS / quads)};"): (
+        "The bound only saves work: a part past the depth has no terms, and adds zero."
+    ),
+}
+
+
+def why_equivalent(mutant: Mutant) -> str | None:
+    return REASONS.get((mutant.file, mutant.text.strip()))
