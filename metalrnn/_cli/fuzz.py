@@ -17,6 +17,7 @@ from metalrnn._fuzz.shrink import shrink
 from metalrnn._fuzz.worker import TIMEOUT, Target, TargetError, Worker
 
 _DEFAULT_CASES, _DEFAULT_SECONDS = 2000, 50.0
+_LONGEST_NOTE = 1000  # characters: a compiler's message can be very long
 _INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
@@ -113,19 +114,24 @@ def _search(worker: Worker, seed: int, cases: int | None, seconds: float | None,
         finding = shrink(worker, seed, finding)
     except KeyboardInterrupt:
         worker.reset()
+    receipt = _save(worker, finding, seed, out)
     _explain(worker, finding)
+    click.echo(receipt)
+    return 1
+
+
+def _save(worker: Worker, finding: Finding, seed: int, out: Path) -> str:
+    """Write the case file, and return what to tell the user about it."""
     note = f"{worker.abilities.name}, seed {seed}, case {finding.number + 1}: {finding.problem}"
     try:
-        path = casefile.save(finding.case, out, note)
+        path = casefile.save(finding.case, out, note[:_LONGEST_NOTE])
     except OSError as error:
-        click.echo(f"Cannot write to {out} ({error.strerror}). The case file would be:")
-        click.echo(casefile.dumps(finding.case))
-    else:
-        source = worker.target.source
-        option = ["--target", source] if source else ["--device", str(worker.abilities.device)]
-        click.echo(f"Saved {path}. To run it again:")
-        click.echo("  " + shlex.join(["metalrnn", "fuzz", *option, "--replay", str(path)]))
-    return 1
+        content = casefile.dumps(finding.case)
+        return f"Cannot write to {out} ({error.strerror}). The case file would be:\n{content}"
+    source = worker.target.source
+    option = ["--target", source] if source else ["--device", str(worker.abilities.device)]
+    again = shlex.join(["metalrnn", "fuzz", *option, "--replay", str(path)])
+    return f"Saved {path}. To run it again:\n  {again}"
 
 
 def _replay(worker: Worker, case: Case) -> int:

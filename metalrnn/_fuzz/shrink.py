@@ -11,7 +11,7 @@ from metalrnn._fuzz.simpler import simpler_cases
 from metalrnn._fuzz.stream import Stream
 from metalrnn._fuzz.worker import Worker
 
-SECONDS = 20.0  # for each stage that searches
+SECONDS = 30.0  # for each stage that searches
 _ATTEMPTS = 2000
 _HANG_SECONDS = 2.0  # a guess is enough while shrinking, since the result is checked in full
 
@@ -22,7 +22,8 @@ def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
     if finding.problem.kind == "hang":
         worker.timeout = min(patience, _HANG_SECONDS)
     small = finding.case
-    if not isinstance(small[0], Program):  # a program's steps are quicker to change than its draws
+    # Hypothesis needs hundreds of attempts: too slow if each loses the process or draws a program.
+    if finding.problem.kind in ("wrong", "error") and not isinstance(small[0], Program):
         small = stream.shrink(finding.number, trials.fails, _ATTEMPTS)
     trials.extend()
     small = _tidy(small, trials.fails)
@@ -92,7 +93,7 @@ def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Pro
 
 
 def _tidy(case: Case, fails: Callable[[Case], bool]) -> Case:
-    """Drop what the draws tie together, and so Hypothesis cannot drop alone."""
+    """This also drops what the draws tie together, and so Hypothesis cannot drop alone."""
     while simpler := next(filter(fails, simpler_cases(case)), None):
         case = simpler
     return case

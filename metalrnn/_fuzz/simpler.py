@@ -1,54 +1,83 @@
-"""A case's simpler neighbours: changes that its draws tie together, and Hypothesis cannot make."""
+"""A case's simpler neighbours, the boldest first. They work on its fields, not on its draws."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import MISSING, fields, replace
+from typing import Any
 
-from metalrnn._fuzz import model, shapes
-from metalrnn._fuzz.case import Call, Case, Program, Step
+from metalrnn._fuzz import casefile, model, shapes
+from metalrnn._fuzz.case import Call, Case, Gates, Program, Recurrent, Step
 from metalrnn._fuzz.schema import Invalid
 
-# Fields that can go back to their defaults whatever the others are.
-_INDEPENDENT = (
-    "dropout",
-    "seed",
-    "weight_seed",
-    "dropout_seed",
-    "nan_padding",
-    "nan_weight",
-    "late_backward",
-)
+_AXES = ("steps", "batch", "input_size", "hidden_size")
 _SMALL_SIZES = (1, 2, 3, 4)
 
 
 def simpler_cases(case: Case) -> Iterator[Case]:
+    if len(case) > 1:
+        yield from ((call,) for call in case)
+        yield from ((*case[:index], *case[index + 1 :]) for index in range(len(case)))
     for index, call in enumerate(case):
-        if len(case) > 1:
-            yield (*case[:index], *case[index + 1 :])
         for simpler in _simpler_calls(call):
-            yield (*case[:index], simpler, *case[index + 1 :])
+            if simpler != call and _is_valid(simpler):
+                yield (*case[:index], simpler, *case[index + 1 :])
+
+
+def _is_valid(call: Call) -> bool:
+    try:
+        return bool(casefile.loads(casefile.dumps((call,))))
+    except Invalid:
+        return False
 
 
 def _simpler_calls(call: Call) -> Iterator[Call]:
-    if call.prefer:
-        yield replace(call, prefer=())
+    if isinstance(call, Recurrent):
+        yield from _smaller_recurrents(call)
+    yield replace(call, prefer=())
+    yield from _simpler_programs(call) if isinstance(call, Program) else _plainer(call)
     for name in call.prefer:
         yield replace(call, prefer=tuple(other for other in call.prefer if other != name))
-    if isinstance(call, Program):
-        yield from filter(_is_valid, _simpler_programs(call))
-        return
+
+
+def _smaller_recurrents(call: Recurrent) -> Iterator[Recurrent]:
+    """Bold steps matter where each failure costs a new process."""
+    sizes = {axis: getattr(call, axis) for axis in _AXES}
+    yield Recurrent(call.kind)
+    yield Recurrent(
+        call.kind, **sizes, **call.constructor(), mode=call.mode, gradients=call.gradients
+    )
+    for most in _SMALL_SIZES:
+        yield _cut(call, {axis: min(size, most) for axis, size in sizes.items()})
+    for axis, size in sizes.items():
+        for smaller in (*_SMALL_SIZES, size // 2, size * 3 // 4, size - 1):
+            if 0 < smaller < size:
+                yield _cut(call, {axis: smaller})
+
+
+def _cut(call: Recurrent, sizes: dict[str, Any]) -> Recurrent:
+    call = replace(call, **sizes)
+    T, B = call.steps, call.batch
+    return replace(
+        call,
+        proj_size=min(call.proj_size, call.hidden_size - 1),
+        lengths=call.lengths and tuple(min(length, T) for length in call.lengths[:B]),
+        resets=call.resets and tuple((t, b) for t, b in call.resets if t < T and b < B),
+    )
+
+
+def _plainer(call: Recurrent | Gates) -> Iterator[Call]:
+    for field in fields(call):
+        if field.name not in ("kind", *_AXES):
+            default: Any = {} if field.default is MISSING else field.default
+            yield replace(call, **{field.name: default})
     for name in call.gradients:
         yield replace(call, gradients=tuple(other for other in call.gradients if other != name))
     for name in call.views:
         yield replace(call, views={k: v for k, v in call.views.items() if k != name})
     for name in call.scales:
         yield replace(call, scales={k: v for k, v in call.scales.items() if k != name})
-    for field in fields(call):
-        if field.name in _INDEPENDENT and getattr(call, field.name) != field.default:
-            yield replace(call, **{field.name: field.default})  # type: ignore[arg-type]
 
 
 def _simpler_programs(program: Program) -> Iterator[Program]:
-    """Some of these are not valid."""
     steps = program.steps
     for count in range(1, len(steps)):
         yield replace(program, steps=steps[:count])
@@ -68,13 +97,6 @@ def _simpler_programs(program: Program) -> Iterator[Program]:
             resized = tuple(_resized(step, size, smaller) for step in steps)
             yield replace(program, steps=resized)
             yield replace(program, steps=tuple(map(_near_the_start, resized)))
-
-
-def _is_valid(program: Program) -> bool:
-    try:
-        return bool(model.values(program))
-    except Invalid:
-        return False
 
 
 def _without(steps: tuple[Step, ...], number: int, heir: int) -> tuple[Step, ...]:

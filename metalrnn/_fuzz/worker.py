@@ -22,7 +22,7 @@ from metalrnn.backend.errors import DeviceError
 
 __all__ = ["Target", "TargetError", "Worker"]
 
-TIMEOUT = 20.0  # seconds a case, on an idle machine
+TIMEOUT = 15.0  # seconds a case, on an idle machine
 _OPENING_SECONDS = 120.0  # on top of that, to import the target
 _COMPILE_FACTOR = 3  # each compile restarts the clock, with this many times the allowance
 _SLOW_WORK = 10**7  # a case gets the allowance once more for this much `Recurrent.work`

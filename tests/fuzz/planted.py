@@ -19,7 +19,7 @@ class Sound:
         self.rnn.load_state_dict(weights)
 
     def __call__(self, x, state=None, **steps):
-        return self.forward(x, state, **steps, training=False)[:2]
+        return self.forward(x, state, **steps, training=False, seed=0)[:2]
 
     def forward(self, x, state=None, **options):
         return self.rnn.forward(x, state, **options)
@@ -163,7 +163,7 @@ class CachesByShapeAlone(Sound):
 
 
 class Aborts(Sound):
-    def spoiled(self, g):
+    def forward(self, x, state=None, **options):
         os.abort()
 
 

@@ -1,3 +1,5 @@
+import warnings
+
 from metalrnn._fuzz.checker import Checker
 from metalrnn._fuzz.script import reproduction
 from metalrnn._fuzz.worker import TIMEOUT, Target
@@ -25,4 +27,6 @@ def script_of(worker, finding):
 
 
 def run_script(script):
-    exec(compile(script, "reproduction", "exec"), {})
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "dropout.*num_layers")
+        exec(compile(script, "reproduction", "exec"), {})

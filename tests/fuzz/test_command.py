@@ -54,12 +54,11 @@ def test_a_float64_case_replays_on_a_gpu_in_float32(fuzz, tmp_path, gpu):
     assert "runs in float32" in result.stdout
 
 
-def test_a_crash_is_a_finding(fuzz, tmp_path, monkeypatch):
-    monkeypatch.setattr(shrink, "SECONDS", 0)
+def test_a_crash_is_a_finding(fuzz, tmp_path):
     result = fuzz(*target("Aborts"))
     assert result.exit_code == 1
-    assert re.search(r"crashed: its process was killed \(Abort.*in spoiled", result.stdout, re.S)
-    assert casefile.load(saved(tmp_path / "fuzz-findings"))
+    assert re.search(r"crashed: its process was killed \(Abort.*in forward", result.stdout, re.S)
+    assert casefile.load(saved(tmp_path / "fuzz-findings")) == (Recurrent(),)
 
 
 def test_a_hang_is_a_finding(fuzz, tmp_path, monkeypatch):
