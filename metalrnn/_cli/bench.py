@@ -1,5 +1,6 @@
 """`metalrnn bench`."""
 
+import os
 import re
 import sys
 
@@ -93,6 +94,8 @@ def command(
             "(`pip install 'metalrnn[torch,bench]'` adds the peers)"
         )
 
+    if (load := os.getloadavg()[0]) > 0.5 * (os.cpu_count() or 1):
+        click.echo(f"Warning: the machine is busy (load {load:.1f}), which skews ratios.", err=True)
     report = Report(device, machine.describe(opened))
     _measure(steps, rounds, report)
     click.echo(report.to_json() if as_json else _text(report))

@@ -36,6 +36,13 @@ def test_works_with_no_peer_installed(monkeypatch):
     assert header.split() == ["|", "|", "mr", "|"] and "4,3,5,6" in row
 
 
+@pytest.mark.parametrize("load", [0.1, 1000.0])
+def test_a_busy_machine_gets_a_warning(monkeypatch, load):
+    monkeypatch.setattr("os.getloadavg", lambda: (load,) * 3)
+    monkeypatch.setattr("metalrnn._cli.bench._measure", lambda *arguments: None)
+    assert ("machine is busy" in bench(*QUICK).stderr) == (load > 1)
+
+
 def test_a_library_that_fails_is_a_finding(monkeypatch):
     broken = plan.Ratio("", plan.METALRNN._replace(builder="with_metalrnn:absent"), ())
     monkeypatch.setattr(plan, "COMPARISONS", [plan.COMPARISONS[0]._replace(ratios=(broken,))])
