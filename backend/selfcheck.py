@@ -88,8 +88,8 @@ def _run(device: Device, spec: LayerSpec, inputs: _Named, weights: _Named) -> _N
     call = given["x"], state(given, "h", "c"), Steps(given["lengths"], given["resets"])
     layer.forward(*call, out["y"], state(out, "h", "c"), saved)
     incoming = given["dy"], state(given, "dh", "dc")
-    outgoing = out["grad x"], state(out, "grad h0", "grad c0"), layer_weights(grads, spec, 0)
-    layer.backward(*call, saved, *incoming, *outgoing)
+    grad_x, grad_initial = out["grad x"], state(out, "grad h0", "grad c0")
+    layer.backward(*call, saved, *incoming, grad_x, grad_initial, layer_weights(grads, spec, 0))
     out |= {f"grad {name}": array for name, array in grads.items()}
     return {name: device.download(array) for name, array in out.items()}
 

@@ -39,7 +39,7 @@ def seed(value: Any) -> int:
 
 def float_dtype(value: Any) -> DType:
     try:
-        dtype = None if value is None else np.dtype(value)
+        dtype: DType | None = None if value is None else np.dtype(value)
     except (TypeError, ValueError):
         dtype = None
     if dtype is None or dtype not in (np.float32, np.float64):
@@ -67,7 +67,8 @@ def array(name: str, value: Any, kinds: str, expected: str) -> NDArray[Any]:
         value = converted if converted.size or "f" in kinds else converted.astype(kinds[0] + "1")
     if value.dtype.kind not in kinds:
         raise TypeError(f"{name} must be an array of {expected}, got dtype {value.dtype}")
-    return value
+    result: NDArray[Any] = value
+    return result
 
 
 def floats(name: str, value: Any) -> NDArray[Any]:

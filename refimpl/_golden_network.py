@@ -33,7 +33,7 @@ def dropout_mask(shape: tuple[int, int, int], probability: float, seed: int, lay
         raise ValueError(f"the dropout probability must be from 0 to 1, got {probability}")
     if not 0 <= seed < 2**64:
         raise ValueError(f"seed must be from 0 to 2**64 - 1, got {seed}")
-    z = np.zeros((1, 1, 1), np.uint32)
+    z: NDArray[Any] = np.zeros((1, 1, 1), np.uint32)
     for word in (seed % 2**32, seed // 2**32, layer, *np.indices(shape, sparse=True)):
         z = (z ^ np.asarray(word, np.uint32)) + np.uint32(0x9E3779B9)
         z = (z ^ (z >> 16)) * np.uint32(0x85EBCA6B)

@@ -46,5 +46,10 @@ def _user_cache() -> str:
 @functools.cache
 def _temporary_root() -> Path:
     root, owner = tempfile.mkdtemp(prefix="metalrnn-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not in a forked child
+            shutil.rmtree(root, ignore_errors=True)
+
     return Path(root)

@@ -27,8 +27,8 @@ def backward(
     grad_c_prev: NDArray[Any],
 ) -> None:
     incoming = [np.zeros_like(grad_c_prev) if grad is None else grad for grad in (grad_h, grad_c)]
-    inputs = map(_plain, (preactivation, c_prev, *incoming))
-    _gates.lstm_gates_backward(*inputs, grad_preactivation, grad_c_prev)
+    z, c, dh, dc = map(_plain, (preactivation, c_prev, *incoming))
+    _gates.lstm_gates_backward(z, c, dh, dc, grad_preactivation, grad_c_prev)
     events.launched("cpu", "lstm_gates_backward")
 
 

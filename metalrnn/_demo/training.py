@@ -30,7 +30,11 @@ def spread_windows(codes: Codes, total: int) -> Codes:
     """(T + 1, B) windows, evenly spaced and not overlapping, over at most `total` characters."""
     T = min(128, total, len(codes) - 1)
     starts = np.linspace(0, len(codes) - 1 - T, min(total, len(codes) - 1) // T, dtype=np.intp)
-    return codes[np.arange(T + 1)[:, None] + starts]
+    return _windows(codes, starts, T)
+
+
+def _windows(codes: Codes, starts: Codes, T: int) -> Codes:
+    return np.stack([codes[start : start + T + 1] for start in starts], axis=1)
 
 
 def train(
@@ -47,9 +51,7 @@ def train(
     with tqdm(range(1, steps + 1), desc="training", unit="step", mininterval=0.5) as bar:
         for step in bar:
             starts = rng.integers(len(codes) - T, size=sizes.batch)
-            loss, gradients = model.loss_and_gradients(
-                codes[np.arange(T + 1)[:, None] + starts], step
-            )
+            loss, gradients = model.loss_and_gradients(_windows(codes, starts, T), step)
             rate = PEAK_RATE * min(1.0, 2 * (1 - (step - 1) / steps))
             model.load(adam.step(model.weights, gradients, rate))
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
