@@ -16,9 +16,6 @@ REASONS = {
     ("rnn_gradients.metal", "const uint last = (first + p.block);"): (
         "The bound only saves work: a tile's loads give zero past the matrix's last row."
     ),
-    ("tiled.h", "if (quad < product.width && true) {"): (
-        "A surplus thread writes only its own slots of `partial`, which no one reads."
-    ),
     ("tiled.h", "return Band{tile.slice * quads, quads, (MR_THREADS / quads)};"): (
         "The bound only saves work: a part past the depth has no terms, and adds zero."
     ),
