@@ -39,6 +39,7 @@ def _turn_tile(typing: Any, to: Any, to_step: Any, source: Any, source_step: Any
     """Transpose TILE x TILE words in vector registers. The steps between rows are in bytes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        to, to_step, source, source_step, _ = arguments
         vector = ir.VectorType(ir.IntType(word.bitwidth), TILE)
         half = TILE // 2
 
@@ -50,12 +51,12 @@ def _turn_tile(typing: Any, to: Any, to_step: Any, source: Any, source_step: Any
             lanes = [first + lane // 2 + lane % 2 * TILE for lane in range(TILE)]
             return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), TILE)(lanes))
 
-        rows = [builder.load(row(*arguments[2:4], i), align=1) for i in range(TILE)]
+        rows = [builder.load(row(source, source_step, i), align=1) for i in range(TILE)]
         for _ in range(TILE.bit_length() - 1):  # log2(TILE) perfect shuffles make a transpose
             pairs = zip(rows[:half], rows[half:], strict=True)
             rows = [interleave(a, b, first) for a, b in pairs for first in (0, half)]
         for i, values in enumerate(rows):
-            builder.store(values, row(*arguments[:2], i), align=1)
+            builder.store(values, row(to, to_step, i), align=1)
 
     return types.void(types.int64, types.int64, types.int64, types.int64, word), generate
 

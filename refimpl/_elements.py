@@ -14,7 +14,7 @@ _INT64_MIN = -(2**63)
 
 
 @helper
-def _from_float16(bits: int) -> Any:
+def _from_float16(bits: Any) -> Any:
     """Numba has no float16 on the CPU."""
     magnitude = bits & 0x7FFF
     if magnitude < 0x400:
@@ -27,7 +27,7 @@ def _from_float16(bits: int) -> Any:
 @helper
 def _to_float16(x: Any) -> Any:
     """Rounds to nearest, ties to even."""
-    bits = np.float64(x).view(np.int64)
+    bits: Any = np.float64(x).view(np.int64)
     sign, magnitude = bits >> 48 & 0x8000, bits & ~_INT64_MIN
     if x != x:
         return sign | 0x7C00 | max(magnitude >> 42 & 0x3FF, 1)

@@ -101,7 +101,8 @@ def layout_of(operand: Operand, shape: tuple[int, ...]) -> Layout:
 
 def bound(operand: Operand, destination: GpuArray | None) -> GpuArray | None:
     """What goes in an operand's buffer slot."""
-    return operand if _place(operand, destination) == _IN_OWN_BUFFER else None
+    is_own = _place(operand, destination) == _IN_OWN_BUFFER
+    return operand if is_own and isinstance(operand, GpuArray) else None
 
 
 def pack_shape(layout: Layout) -> bytes:

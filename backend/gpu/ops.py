@@ -66,7 +66,8 @@ class GpuOps:
         groups = ceil_div(size, _NONZERO_WORK)
         total, counts = runtime.empty((), _INT64), runtime.empty((groups,), _INT32)
         (layout,) = merged([mask.layout], keep_order=True)
-        view = pack_shape(layout) + pack_operand(mask, layout, *type_codes([mask.dtype]), None)
+        (code,) = type_codes([mask.dtype])
+        view = pack_shape(layout) + pack_operand(mask, layout, code, None)
         arrays = (positions, total, counts, mask)
         # The last group's count comes before no other's.
         for counting, count in ((True, groups - 1), (False, groups)):
