@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,7 @@ CELLS = {"lstm": LSTM, "gru": GRU}
 
 _ZEROS = Block(PANEL_VECTORS * 64)
 _ZEROS.array[:] = 0
-_ONES = {4: np.ones(1, np.float32), 8: np.ones(1, np.float64)}
+_ONES: dict[int, NDArray[Any]] = {4: np.ones(1, np.float32), 8: np.ones(1, np.float64)}
 
 _tables: list[NDArray[np.int64]] = []  # jobs hold their addresses; racing threads may make two
 
@@ -60,12 +61,14 @@ def routines(cell: Cell, target: Target) -> Routines:
     _tables.append(tiles)
     steps = _simd_cells.activate, _simd_cells.advance, _simd_cells.differentiate
     cells = build([Routine(step, (CELLS[cell],)) for step in steps], target)
-    return Routines(tiles.ctypes.data, *matrix, *cells, gemm(target.itemsize))
+    addresses = [tiles.ctypes.data, *matrix, *cells, gemm(target.itemsize)]
+    return Routines(*addresses)
 
 
 @functools.cache
 def _matrix_routines(target: Target) -> tuple[NDArray[np.int64], list[int]]:
-    others = _simd_matrix.dots, _simd_matrix.transpose, _simd_matrix.copy, _simd_matrix.add
+    others: list[Callable[..., None]]
+    others = [_simd_matrix.dots, _simd_matrix.transpose, _simd_matrix.copy, _simd_matrix.add]
     addresses = build([*map(Routine, others), *_simd_matrix.tiles(target)], target)
     tiles = np.zeros((TILE_ROWS, PANEL_VECTORS), np.int64)
     shapes = _simd_matrix.tile_shapes(target)
@@ -77,7 +80,7 @@ def _matrix_routines(target: Target) -> tuple[NDArray[np.int64], list[int]]:
 @functools.cache
 def gemm(itemsize: int) -> int:
     """The address of the matrix product in NumPy's BLAS, or 0 if it has none that we know."""
-    library = ctypes.CDLL(np._core._multiarray_umath.__file__)
+    library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
     for name in _GEMM_NAMES:
         if function := getattr(library, name.format("s" if itemsize == 4 else "d"), None):
             return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -4,7 +4,7 @@ import functools
 import math
 import struct
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from metalrnn.backend.cpu import machine
@@ -107,7 +107,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     )
 
 
-def _stages(job: Job, call: Call) -> list[Callable[[int], None]]:
+def _stages(job: Job, call: Call) -> Sequence[Callable[[int], None]]:
     in_place = job.method == _job.IN_PLACE
     if not call.backward:
         return [forward] if in_place else [pack_forward, forward]
