@@ -1,5 +1,6 @@
 """A bounded pool of device memory. Asking the driver costs more than a small kernel does."""
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -21,8 +22,10 @@ class Lease(Generic[Block]):
         self._size = size
         self.block = block
 
-    def __del__(self) -> None:
-        self._pool.give_back(self._size, self.block)
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the modules that a pool needs may be gone, and the system frees all anyway.
+        if not exiting():
+            self._pool.give_back(self._size, self.block)
 
 
 class Pool(Generic[Block]):

@@ -1,5 +1,7 @@
 """The buffer pool reuses memory, and stays within its bound."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,3 +99,12 @@ def test_threads_never_share_a_block():
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
     assert heap.used() <= pool.idle_bytes <= MB // 16
+
+
+def test_a_lease_that_outlives_the_pools_module_ends_quietly():
+    script = (
+        "import sys; from metalrnn.backend.launchers import pool;"
+        "sys.kept = pool, pool.Pool(bytearray, print, 2**20).take(8)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
