@@ -144,7 +144,11 @@ def _with_slack(
     if exact.shape == np.broadcast_shapes(*(data.shape for data in wide)):
         has_nan = sum(map(np.isnan, wide)) > 0
         undefined = (undefined | (sum(map(np.isinf, wide)) > 0)) & ~(has_nan & np.isnan(exact))
-    return Value(exact, shape, np.where(undefined, np.inf, 0))
+    slack = 0.0
+    if step.op == "tanh_backward":  # 1 - y * y cancels, and a large gradient shows its rounding
+        precision = np.finfo(np.promote_types(result.dtype, np.float32)).eps
+        slack = np.nan_to_num(float(precision) * np.abs(wide[0]) * wide[1] ** 2)
+    return Value(exact, shape, np.where(undefined, np.inf, slack))
 
 
 def _is_wild(data: Array) -> Any:

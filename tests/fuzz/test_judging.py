@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from metalrnn._fuzz import arguments, compare
-from metalrnn._fuzz.case import Recurrent
+from metalrnn._fuzz.case import Program, Recurrent, Step
 from metalrnn._fuzz.reference import Reference
 from tests.fuzz.support import InProcess
 
@@ -37,6 +37,16 @@ def problem_of(reference, name, got):
 
 def test_what_float32_must_lose_on_saturated_gates_is_no_finding(device):
     assert InProcess(device=device).run((SATURATED,)).problem is None
+
+
+def test_what_float32_must_lose_in_the_slope_of_a_saturated_tanh_is_no_finding(device):
+    steps = (
+        Step("array", (), {"shape": (7, 8), "seed": 23651, "scale": 120.0}),
+        Step("tanh", (0,)),
+        Step("array", (), {"shape": (7, 8), "seed": 60882, "specials": True}),
+        Step("tanh_backward", (2, 1)),
+    )
+    assert InProcess(device=device).run((Program(steps=steps),)).problem is None
 
 
 def test_a_well_conditioned_case_gets_the_plain_tolerance():
