@@ -103,8 +103,9 @@ def test_threads_never_share_a_block():
 
 def test_a_lease_that_outlives_the_pools_module_ends_quietly():
     script = (
-        "import sys; from metalrnn.backend.launchers import pool;"
-        "sys.kept = pool, pool.Pool(bytearray, print, 2**20).take(8)"
+        "import atexit; from metalrnn.backend.launchers import pool;"
+        "lease = pool.Pool(bytearray, print, 2**20).take(8);"
+        "atexit.register(setattr, pool, '_PAGE', None)"  # as Python clears a module at exit
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
