@@ -17,6 +17,7 @@ from metalrnn.backend.preference import SHORT_LAUNCHES, SHORT_SUMS
 
 _WORK = 6_000_000  # see `Recurrent.work`: 10 ms of the reference
 _SATURATING = 120.0  # Metal's own tanh is NaN past 44
+_OVERHANGING = 544  # the least H at which a tiled loop's last band ends past the padded weights
 
 _FAMILIES = weighted({"call": 10, "epoch": 2, "sequence": 3, "program": 10, "gates": 1})
 _AXES = ("steps", "batch", "input_size", "hidden_size")
@@ -153,6 +154,8 @@ class _Recurrents:
         held = re.findall(r"\bsize=(\d+)", " ".join(fields["prefer"]))
         if (fill := fields.pop("fill")) is not None and held:
             fields["hidden_size"] = min(map(int, held)) + fill
+        elif fill is not None and "forward_tiled" in " ".join(fields["prefer"]):
+            fields["hidden_size"] = _OVERHANGING
         if not abilities.float64:
             fields["dtype"] = "float32"
         if not abilities.is_library:

@@ -4,6 +4,9 @@ from tools.mutants.mutations import Mutant
 
 # By file, and by the mutated line.
 REASONS = {
+    ("activations.h", "const float series = a + a * a2 * (-1.0f / 3.0f - a2 * (2.0f / 15.0f));"): (
+        "Equal by the accuracy rule: the series serves a < 0.1, where this moves it by under 3e-6."
+    ),
     ("ordered_scatter.metal", "if (true) {"): (
         "A surplus thread's part is at least `parts`, which no row equals modulo `parts`."
     ),
