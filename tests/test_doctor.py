@@ -93,7 +93,8 @@ def test_a_message_that_every_shader_gets_is_shown_once(faulty_mac):
     assert "and 1 more with the same message" in result.stdout
 
 
-def test_a_smaller_threadgroup_is_a_finding(faulty_mac):
+def test_a_smaller_threadgroup_is_a_finding(faulty_mac, monkeypatch):
+    monkeypatch.setattr(_doctor, "FUZZ_CASES", 10)  # one may be all views, and launch nothing
     result = faulty_mac("source.replace('threadgroup(MR_THREADS)', 'threadgroup(32)')", "--json")
     checks = by_name(json.loads(result.stdout)["devices"]["metal"])
     assert result.exit_code == 1
