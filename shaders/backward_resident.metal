@@ -92,7 +92,7 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
             }
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
-            const float recurrent = own_sum(weights.times(vectors[side], tid), j);
+            const float recurrent = own_sum(weights.times(vectors[side], t, tid), j);
             if (active) grad.h += recurrent;
             if (reset) grad = State{0.0f, 0.0f};
             t += onward;

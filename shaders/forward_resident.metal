@@ -56,7 +56,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
             if (leads) ((threadgroup float*)vectors[side])[j] = state.h;
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
-            const float4 part = weights.times(vectors[side], tid);
+            const float4 part = weights.times(vectors[side], t, tid);
             const float4 recurrent =
                 float4(unit_sum(part.x), unit_sum(part.y), unit_sum(part.z), unit_sum(part.w));
             const State old = state;

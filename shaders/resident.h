@@ -20,8 +20,8 @@ struct Weights {
         for (uint i = 0; i < MR_KEPT; i++) kept[i] = own[i * MR_THREADS];
     }
 
-    // This thread's part of the sum.
-    float4 times(threadgroup const float4* vector, uint tid) {
+    // This thread's part of the sum at time t.
+    float4 times(threadgroup const float4* vector, uint t, uint tid) {
         float4 sum = float4(0.0f);
 #pragma unroll
         for (uint i = 0; i < KEPT_BANDS; i++) {
@@ -30,8 +30,12 @@ struct Weights {
             sum = sum + kept[4 * i + 2] * v.z + kept[4 * i + 3] * v.w;
         }
         if (uint(KEPT_BANDS) == OWN_BANDS) return sum;
+        // Weights that outgrow the core's cache are read to and fro, so that each step starts with
+        // those that are still in it.
+        const bool backwards = MR_SIZE > 128 && t % 2 == 1;
 #pragma unroll 2
-        for (uint i = KEPT_BANDS; i < bands; i++) {
+        for (uint band = KEPT_BANDS; band < bands; band++) {
+            const uint i = backwards ? bands - 1 + KEPT_BANDS - band : band;
             const float4 v = vector[i * PARTS + tid % PARTS];
             device const float4* w = own + 4 * i * MR_THREADS;
             sum = sum + w[0] * v.x + w[MR_THREADS] * v.y;

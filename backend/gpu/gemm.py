@@ -1,6 +1,7 @@
 """Tiled matrix products: the tile shapes of gemm.h, what they cost, and a plain `matmul`."""
 
 import functools
+import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from metalrnn.shaders import Shader, variant
 FLOAT32 = np.dtype(np.float32)
 MAX_DEPTH = 32  # every tile's depth divides this, and so must a block of terms
 _BLOCK = 2048  # the terms that `matmul` adds up before it starts a new sum
+_pack_arrays = struct.Struct("<9i").pack
 
 
 class Tile(NamedTuple):
@@ -28,16 +30,16 @@ class Tile(NamedTuple):
     across: int
     core: str
     efficiency: float  # the share of a core's multiply-adds that it keeps busy
+    side_by_side: int = 1  # groups on a core: a hint for a compiler that can limit its registers
 
 
 TILES = [
     Tile(32, 32, 32, 64, 8, "scalar", 0.45),
-    Tile(64, 64, 16, 128, 16, "scalar", 0.65),
+    Tile(64, 64, 16, 128, 16, "scalar", 0.65, side_by_side=4),
     Tile(64, 64, 16, 128, 16, "simdgroup", 0.8),
 ]
-# rnn_gradients needs more registers, so fewer groups fit a core, and each has to be larger.
-_LARGE = Tile(64, 128, 16, 128, 16, "scalar", 0.72)
-_LARGE_FOR_GRADIENTS = Tile(128, 128, 8, 256, 16, "scalar", 0.73)
+_LARGE = Tile(64, 128, 16, 128, 16, "scalar", 0.72, side_by_side=3)
+_LARGE_FOR_GRADIENTS = Tile(128, 128, 8, 256, 16, "scalar", 0.73, side_by_side=2)
 
 
 class Gemm(NamedTuple):
@@ -93,11 +95,12 @@ def variants() -> list[Shader]:
 
 def matmul(runtime: Runtime, out: GpuArray, a: GpuArray, b: GpuArray) -> None:
     """out = a @ b in float32, for matrices or equal batches of them. `out` is contiguous."""
-    *batch, M, N = out.shape
-    if out.layout.size:
-        sizes = batch[0] if batch else 1, M, N, a.shape[-1]
-        product, params = _plan(runtime, *sizes, preferred(), runtime.chooser.revision)
-        params += pack(*_view3(a), *_view3(b), out.layout.offset)
+    *batch, M, N = out.layout.shape
+    count = batch[0] if batch else 1
+    if count and M and N:
+        K = a.layout.shape[-1]
+        product, params = _plan(runtime, count, M, N, K, preferred(), runtime.chooser.revision)
+        params += _pack_arrays(*_view3(a), *_view3(b), out.layout.offset)
         product.run(runtime, params, (a.buffer, b.buffer, out.buffer))
 
 
@@ -131,6 +134,8 @@ def _plan(runtime: Runtime, batch: int, M: int, N: int, K: int, *_: object) -> t
 
 def _shader(entry: str, tile: Tile) -> Shader:
     shape = {"TILE_M": tile.M, "TILE_N": tile.N, "DEPTH": tile.depth, "ACROSS": tile.across}
+    if tile.side_by_side > 1:
+        shape["SIDE_BY_SIDE"] = tile.side_by_side
     return variant(entry, tile.threads, CORE=tile.core, **shape)
 
 

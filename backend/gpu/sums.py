@@ -23,7 +23,11 @@ def shader(in_floats: bool) -> Shader:
 
 
 def matmul(runtime: Runtime, destination: GpuArray, a: GpuArray, b: GpuArray) -> None:
-    if destination.layout.size and destination.dtype == a.dtype == b.dtype == np.float32:
+    in_float32 = destination.dtype == a.dtype == b.dtype == gemm.FLOAT32
+    if in_float32 and len(destination.shape) <= 3:
+        gemm.matmul(runtime, destination, a, b)
+        return
+    if in_float32 and destination.layout.size:
         count = math.prod(destination.shape[:-2])
         arrays = (destination, a, b)
         stacks = [array.layout.reshaped((count, *array.shape[-2:])) for array in arrays]

@@ -63,7 +63,10 @@ def _entry_point(kernel: translate.Kernel) -> str:
     pointers = "".join(f", void* __restrict__ slot{slot}" for slot in slots)
     # __grid_constant__ lets the kernel index Params in place, not in a copy for each thread.
     return f"""
-extern "C" __global__ void __launch_bounds__({kernel.threads}, 1)
+#ifndef MR_SIDE_BY_SIDE  // the groups that the shader wants to share a core's registers
+#define MR_SIDE_BY_SIDE 1
+#endif
+extern "C" __global__ void __launch_bounds__({kernel.threads}, MR_SIDE_BY_SIDE)
 metal_{kernel.name}(__grid_constant__ {buffers[0].type} params{pointers}) {{
     const uint thread_index = threadIdx.x, group_index = blockIdx.x;
     const uint group_size = {kernel.threads}, group_count = gridDim.x;

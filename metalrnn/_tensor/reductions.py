@@ -36,6 +36,11 @@ def mean(x: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
 
 def matmul(x1: Any, x2: Any) -> Tensor:
     """The matrix product over the last two axes, as `x1 @ x2`. The other axes broadcast."""
+    if _are_plain_matrices(x1, x2):  # the general case costs several times a small product
+        device, shape = x1._storage.device, (x1._shape[0], x2._shape[1])
+        result = creation.empty(device, shape, shape, x1.dtype)
+        device.ops.matmul(result._array, x1._array, x2._array)
+        return result
     first, second = creation.together((x1, x2))
     device = first._storage.device
     if not (first.ndim and second.ndim):
@@ -74,6 +79,19 @@ def binary_cross_entropy_backward(p: Any, target: Any) -> Tensor:
     frame = broadcasting.common([frame_of(x) for x in operands if isinstance(x, Tensor)])
     operands = [framed(x, frame) if isinstance(x, Tensor) else x for x in operands]
     return elementwise.computed("cross_entropy_backward", dtype, *operands, _count(frame.shape))
+
+
+def _are_plain_matrices(a: Any, b: Any) -> bool:
+    """Whether they can be multiplied as they are: static sizes that fit, one type, one device."""
+    return (
+        isinstance(a, Tensor)
+        and isinstance(b, Tensor)
+        and a.ndim == b.ndim == 2
+        and not any(isinstance(size, Dim) for size in a._shape + b._shape)
+        and a._shape[1] == b._shape[0]
+        and a._storage.device is b._storage.device
+        and a.dtype == b.dtype
+    )
 
 
 def _loss_operands(p: Any, target: Any) -> tuple[DType, list[elementwise.Prepared]]:

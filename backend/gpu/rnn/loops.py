@@ -30,7 +30,7 @@ class Tiled(NamedTuple):
 RESIDENT = [
     Resident(32, 2, 16, 4),
     Resident(64, 2, 32, 4),
-    Resident(64, 4, 16),
+    Resident(64, 4, 16, 2),
     Resident(96, 2, 48),
     Resident(128, 2, 16),
     Resident(128, 2, 48),
@@ -100,7 +100,9 @@ def _shader(which: Pass, cell: Cell, shape: Resident | Tiled) -> Shader:
     if isinstance(shape, Tiled):
         tiling = {"ROWS": shape.rows, "SPREAD": shape.spread}
         return variant(f"{which}_tiled", TILED_THREADS, CELL=cell, **tiling)
-    holding = {"SIZE": shape.size, "LANES": shape.lanes, "KEPT": shape.kept, "AHEAD": shape.ahead}
+    # The backward pass has four loads a step, and loses by starting them more than two steps early.
+    ahead = shape.ahead if which == "forward" else min(shape.ahead, 2)
+    holding = {"SIZE": shape.size, "LANES": shape.lanes, "KEPT": shape.kept, "AHEAD": ahead}
     return variant(f"{which}_resident", shape.size * shape.lanes, CELL=cell, **holding)
 
 
