@@ -46,35 +46,43 @@ inline Sums zero_sums() {
 // Which of an operand's axes the product sums over.
 enum Summed { OVER_ROWS, OVER_COLUMNS };
 
-// A thread's share of a panel, between device and threadgroup memory.
+// A thread's share of a panel, between device and threadgroup memory: a quad of every STEPth row.
 template <uint SIZE, Summed SUMMED>
 struct Share {
     enum {
-        COUNT = SIZE * MR_DEPTH / 4 / MR_THREADS,
+        ROWS = SUMMED == OVER_ROWS ? MR_DEPTH : SIZE,
         ROW_QUADS = (SUMMED == OVER_ROWS ? SIZE : MR_DEPTH) / 4,
+        STEP = MR_THREADS / ROW_QUADS,
+        COUNT = ROWS / STEP,
     };
     float4 quads[COUNT];
 
     void fetch(Matrix m, uint origin, uint k, uint tid) {
+        const uint top = SUMMED == OVER_ROWS ? k : origin, left = SUMMED == OVER_ROWS ? origin : k;
+        const uint row = top + tid / ROW_QUADS, column = left + tid % ROW_QUADS * 4;
+        // One test for the whole panel spares most panels a test for each quad.
+        if (is_plain(m, top + ROWS, left + 4 * ROW_QUADS)) {
 #pragma unroll
-        for (uint i = 0; i < COUNT; i++) {
-            const uint row = (i * MR_THREADS + tid) / ROW_QUADS, column = tid % ROW_QUADS * 4;
-            quads[i] = SUMMED == OVER_ROWS ? load_quad(m, k + row, origin + column)
-                                           : load_quad(m, origin + row, k + column);
+            for (uint i = 0; i < COUNT; i++) quads[i] = load_plain_quad(m, row + i * STEP, column);
+        } else {
+#pragma unroll
+            for (uint i = 0; i < COUNT; i++) quads[i] = load_quad(m, row + i * STEP, column);
         }
     }
 
     void stash(threadgroup float* panel, uint pitch, uint tid) {
+        const uint row = tid / ROW_QUADS, column = tid % ROW_QUADS * 4;
+        threadgroup float* own =
+            panel + (SUMMED == OVER_ROWS ? row * pitch + column : column * pitch + row);
 #pragma unroll
         for (uint i = 0; i < COUNT; i++) {
-            const uint row = (i * MR_THREADS + tid) / ROW_QUADS, column = tid % ROW_QUADS * 4;
             if (SUMMED == OVER_ROWS) {
-                *(threadgroup float4*)(panel + row * pitch + column) = quads[i];
+                *(threadgroup float4*)(own + i * STEP * pitch) = quads[i];
             } else {
-                panel[column * pitch + row] = quads[i].x;
-                panel[(column + 1) * pitch + row] = quads[i].y;
-                panel[(column + 2) * pitch + row] = quads[i].z;
-                panel[(column + 3) * pitch + row] = quads[i].w;
+                own[i * STEP] = quads[i].x;
+                own[i * STEP + pitch] = quads[i].y;
+                own[i * STEP + 2 * pitch] = quads[i].z;
+                own[i * STEP + 3 * pitch] = quads[i].w;
             }
         }
     }

@@ -27,15 +27,28 @@ inline bool has_row(Matrix m, uint r) {
     return !m.masked || int(r / m.inner) < m.lengths[r % m.inner];
 }
 
+inline bool has_aligned_rows(Matrix m) {
+    const int misaligned = (m.view.offset | m.view.strides[0] | m.view.strides[1]) & 3;
+    return m.view.strides[2] == 1 && misaligned == 0;
+}
+
+// Whether all quads up to that row and column can be read by `load_plain_quad`.
+inline bool is_plain(Matrix m, uint rows, uint columns) {
+    const bool inside = rows <= m.rows && columns <= m.columns;
+    return inside && has_aligned_rows(m) && m.gap == m.inner && !m.masked;
+}
+
+inline float4 load_plain_quad(Matrix m, uint r, uint column) {
+    const int at = address_of(m.view, r / m.inner, r % m.inner, 0) + int(column);
+    return *(device const float4*)(m.data + at);
+}
+
 inline float4 load_quad(Matrix m, uint r, uint column) {
     const uint columns = has_row(m, r) ? m.columns : 0;
     const uint line = r % m.inner;
     const int at = address_of(m.view, r / m.inner, line > m.gap ? line - 1 : line, column);
     const int stride = m.view.strides[2];
-    const int misaligned = (m.view.offset | m.view.strides[0] | m.view.strides[1]) & 3;
-    if (stride == 1 && misaligned == 0 && column + 4 <= columns) {
-        return *(device const float4*)(m.data + at);
-    }
+    if (has_aligned_rows(m) && column + 4 <= columns) return *(device const float4*)(m.data + at);
     return float4(column < columns ? m.data[at] : 0.0f,
                   column + 1 < columns ? m.data[at + stride] : 0.0f,
                   column + 2 < columns ? m.data[at + 2 * stride] : 0.0f,

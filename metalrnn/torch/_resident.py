@@ -17,7 +17,6 @@ from metalrnn.torch._places import DTYPES, Place
 ALIGNMENT = 16  # bytes: shaders load four floats at once wherever an offset allows it
 
 _FLOAT32 = DTYPES[torch.float32]
-_contiguous = functools.lru_cache(1024)(contiguous)
 
 
 class Block:
@@ -43,13 +42,19 @@ class _Device(GpuDevice):
     def __init__(self, launcher: TensorLauncher, home: torch.device) -> None:
         super().__init__(launcher)
         self._home = home
+        self._layout = functools.lru_cache(1024)(self._checked_layout)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:
-        if dtype != _FLOAT32 or not self.check_array(shape, dtype):
+        layout = self._layout(shape) if dtype == _FLOAT32 else None
+        if layout is None:
             return super().empty(shape, dtype)
-        tensor = torch.empty(shape, dtype=torch.float32, device=self._home)
-        layout = _contiguous(shape)
+        # Torch parses these arguments faster than those of `empty`.
+        tensor = torch.empty_strided(shape, layout.strides, dtype=torch.float32, device=self._home)
         return GpuArray(Block(tensor, tensor.data_ptr(), layout), dtype, layout)
+
+    def _checked_layout(self, shape: tuple[int, ...]) -> Layout | None:
+        """None for a shape with no elements."""
+        return contiguous(shape) if self.check_array(shape, _FLOAT32) else None
 
 
 class Resident(Place):
