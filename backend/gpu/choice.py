@@ -8,7 +8,6 @@ from typing import Protocol, TypeVar
 
 from metalrnn import shaders
 from metalrnn.backend import tuning
-from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.preference import preferred
 from metalrnn.shaders import Shader
 
@@ -74,11 +73,7 @@ class Chooser:
         shader = candidate.shader
         with self._lock:
             if shader not in self._failures:
-                try:
-                    failure = check(candidate)
-                except DeviceError as error:
-                    failure = str(error)
-                self._failures[shader] = failure
+                failure = self._failures[shader] = check(candidate)
                 if failure is not None:
                     message = f"device {self._name!r} will do without {shader.name}: {failure}"
                     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from metalrnn.backend import accuracy
+from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.choice import size_class
 from metalrnn.backend.gpu.hardware import Hardware
@@ -109,9 +110,12 @@ def matmul_failure(runtime: Runtime, shader: Shader) -> str | None:
     rng = np.random.default_rng(0)
     a, b = rng.standard_normal((131, 44), FLOAT32), rng.standard_normal((44, 133), FLOAT32)
     out = runtime.empty((131, 133), FLOAT32)
-    with preferring(shader.name):
-        matmul(runtime, out, runtime.upload(a, FLOAT32), runtime.upload(b, FLOAT32))
-    miss = accuracy.error(runtime.download(out), a.astype(np.float64) @ b)
+    try:
+        with preferring(shader.name):
+            matmul(runtime, out, runtime.upload(a, FLOAT32), runtime.upload(b, FLOAT32))
+        miss = accuracy.error(runtime.download(out), a.astype(np.float64) @ b)
+    except DeviceError as error:
+        return str(error)
     return None if miss <= accuracy.TOLERANCE[FLOAT32] else f"its product is off by {miss:.2g}"
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from metalrnn.backend import selfcheck
-from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.gpu import gemm
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.gemm import FLOAT32
@@ -85,10 +84,7 @@ class Tuner:
 
     def _check(self, shader: Shader) -> str | None:
         if shader.entry == "matmul":
-            try:
-                return gemm.matmul_failure(self._device, shader)
-            except DeviceError as error:
-                return str(error)
+            return gemm.matmul_failure(self._device, shader)
         spec, T, B = trial.smallest_full_use(shader)
         with preferring(*trial.with_variant(shader, spec.cell)):
             return selfcheck.layer_failure(self._device, spec, T, B)

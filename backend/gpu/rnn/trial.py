@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import accuracy
+from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.gpu import gemm
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.gemm import FLOAT32
@@ -83,14 +84,20 @@ def smallest_full_use(shader: Shader) -> tuple[LayerSpec, int, int]:
 def failure(runtime: Runtime, plans: Plans, shader: Shader) -> str | None:
     """How a variant's results differ from those of the plainest kernels, or None."""
     spec, T, B = smallest_full_use(shader)
-    results = []
-    for names in with_variant(shader, spec.cell), plainest(spec.cell):
+
+    def results(names: list[str]) -> list[NDArray[Any]]:
         trial = Trial(runtime, plans, spec, T, B)
         with preferring(*names):
             trial.forward()
             trial.backward()
-        results.append(trial.results())
-    for got, want in zip(*results, strict=True):
+        return trial.results()
+
+    expected = results(plainest(spec.cell))  # if these fail, the device is at fault
+    try:
+        found = results(with_variant(shader, spec.cell))
+    except DeviceError as error:
+        return str(error)
+    for got, want in zip(found, expected, strict=True):
         miss = accuracy.error(got, want)
         if not miss <= accuracy.TOLERANCE[FLOAT32]:
             return f"its results are off by {miss:.2g}"
