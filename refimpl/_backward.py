@@ -21,7 +21,7 @@ from metalrnn.refimpl._lane import (
 )
 from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._pack import backward_panel, vectors_in
-from metalrnn.refimpl._product import multiply, multiply_by_blas
+from metalrnn.refimpl._product import NOTHING, Region, multiply, multiply_by_blas
 from metalrnn.refimpl._schedule import (
     cancelled,
     close_lane,
@@ -152,7 +152,9 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
         while next_task(job, me, job.hr.panels if me.live else 0, 0):
             _, unit, units = backward_panel(job, job.hr, me.direction, me.task)
             tile = (me.tile, SAVED * job.vector_bytes)
-            _multiply_back(job, me, job.hr, me.task, tile, me.chunk_row, me.live)
+            _multiply_back(
+                job, me, job.hr, me.task, tile, (me.chunk_row, me.chunk_row + me.live), NOTHING
+            )
             _differentiate(job, me, unit, units, tile, (job.zeros, 0))
         later_rows = me.live
         me.chunk_row += me.live
@@ -163,7 +165,8 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
 def _carry_and_step(job: Job, me: Worker, panel: int, later_rows: int) -> None:
     _, unit, units = backward_panel(job, job.hh, me.direction, panel)
     grad_h = (me.lane + job.h + unit * job.itemsize, job.h_row)
-    _multiply_back(job, me, job.hh, panel, grad_h, me.chunk_row - later_rows, later_rows)
+    later = (me.chunk_row - later_rows, me.chunk_row)
+    _multiply_back(job, me, job.hh, panel, grad_h, later, _saved_ahead(job, me, unit, units))
     zero_cut_rows(job, me, me.t + 1 - 2 * me.direction, grad_h, later_rows, units)
 
     start, row = _grads(me, job.hr, me.chunk_row)
@@ -172,6 +175,16 @@ def _carry_and_step(job: Job, me: Worker, panel: int, later_rows: int) -> None:
         call(job.routines.add, grad_y, grad_h, me.live, units)
     elif me.live:
         _differentiate(job, me, unit, units, grad_h, grad_y)
+
+
+@helper
+def _saved_ahead(job: Job, me: Worker, unit: int, units: int) -> Region:
+    """What some units saved one chunk earlier. Unless prefetched, it stalls the next gather."""
+    if me.step < job.chunk_steps:
+        return NOTHING
+    t = me.t + job.chunk_steps * (2 * me.direction - 1)
+    address, row = saved_block(job, me, t, unit)
+    return address, me.live * row, job.B * SAVED * job.vector_bytes, vectors_in(job, units)
 
 
 @helper
@@ -196,12 +209,12 @@ def _differentiate(job: Job, me: Worker, first: int, units: int, grad_h: Rows, m
 
 @helper
 def _multiply_back(
-    job: Job, me: Worker, matrix: Matrix, panel: int, out: Rows, chunk_row: int, rows: int
+    job: Job, me: Worker, matrix: Matrix, panel: int, out: Rows, rows: Span, ahead: Region
 ) -> None:
     """out = (the gradient of a product) @ W, for one panel of W's columns."""
     weights, _, columns = backward_panel(job, matrix, me.direction, panel)
-    shape = (rows, vectors_in(job, columns), matrix.gates * matrix.units)
-    multiply(job, out, (job.zeros, 0), _grads(me, matrix, chunk_row), weights, shape, (0, 0))
+    shape = (rows[1] - rows[0], vectors_in(job, columns), matrix.gates * matrix.units)
+    multiply(job, out, (job.zeros, 0), _grads(me, matrix, rows[0]), weights, shape, ahead)
 
 
 @helper
@@ -216,7 +229,7 @@ def _input_gradient(job: Job, me: Worker, panel: int, steps: Span, rows: int) ->
     else:
         out = (me.tile, SAVED * job.vector_bytes)
         _, column, columns = backward_panel(job, ih, me.direction, panel)
-        _multiply_back(job, me, ih, panel, out, 0, rows)
+        _multiply_back(job, me, ih, panel, out, (0, rows), NOTHING)
 
     grad_x = job.reverse_grad_x if me.direction else job.grad_x
     for step in range(steps[1] - 1, steps[0] - 1, -1):

@@ -15,7 +15,14 @@ from metalrnn.refimpl._lane import (
 )
 from metalrnn.refimpl._native import call, data, stride
 from metalrnn.refimpl._pack import forward_panel, vectors_in
-from metalrnn.refimpl._product import DEPTH_BLOCK, Region, multiply, multiply_by_blas
+from metalrnn.refimpl._product import (
+    DEPTH_BLOCK,
+    NOTHING,
+    Region,
+    multiply,
+    multiply_by_blas,
+    region,
+)
 from metalrnn.refimpl._schedule import (
     cancelled,
     close_lane,
@@ -149,13 +156,13 @@ def _multiply_blocks(job: Job, me: Worker, low: int, high: int, chunk_rows: int)
             from_x = (me.lane + job.from_x + block * job.from_x_block, job.from_x_row)
             _apply(job, me, job.ih, block, from_x, x, chunk_rows, _start_of(job, panel))
         # While it multiplies, a tile fetches the next weights, or else the place for its results.
-        ahead = (0, 0)
+        ahead = NOTHING
         if job.streaming:
             matrix = job.ih if with_inputs else job.hh
             ahead = _start_of(job, forward_panel(job, matrix, me.direction, block + way)[0])
         elif job.saved:
             saved, saved_row = saved_block(job, me, me.t, unit)
-            ahead = (saved, me.live * saved_row)
+            ahead = region(saved, me.live * saved_row)
         _apply(job, me, job.hh, block, _tile(job, me, block - low), h, me.live, ahead)
         block += way
 
@@ -193,7 +200,7 @@ def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
 
 @helper
 def _start_of(job: Job, panel: int) -> Region:
-    return panel, job.streaming * DEPTH_BLOCK * PANEL_VECTORS * job.vector_bytes
+    return region(panel, job.streaming * DEPTH_BLOCK * PANEL_VECTORS * job.vector_bytes)
 
 
 @helper
@@ -201,7 +208,8 @@ def _project(job: Job, me: Worker, panel: int) -> None:
     """A panel of h, from the cell's output."""
     _, unit, width = forward_panel(job, job.hr, me.direction, panel)
     h = (_h(job, me, me.step + 1) + unit * job.itemsize, job.h_row)
-    _apply(job, me, job.hr, panel, h, (me.lane + job.hr.inputs, job.hr.inputs_row), me.live, (0, 0))
+    output = (me.lane + job.hr.inputs, job.hr.inputs_row)
+    _apply(job, me, job.hr, panel, h, output, me.live, NOTHING)
     write_rows(job, me, h, job.y, (me.t, me.direction * job.P + unit), (0, me.live), width)
     if job.saved:
         saved, saved_row = saved_block(job, me, me.t, job.H)

@@ -40,7 +40,8 @@ class Matrix:
     inputs_row: int = 0
     grads: int = 0  # (rows, gates * units): the gradient of the product
     grads_row: int = 0
-    sums: int = 0  # (depth + 1, gates * units), in panels: its gradient and its bias's, transposed
+    direct: int = 0  # this many of its gradient's first columns go straight to the caller's array
+    sums: int = 0  # (depth + 1 - direct, gates * units), in panels: the rest, and the bias's
     sums_row: int = 0
     sums_panel: int = 0
 
@@ -113,7 +114,7 @@ class Job:
     from_x: int = 0  # (blocks, chunk rows, gates, width): W_ih x + b_ih
     from_x_block: int = 0
     from_x_row: int = 0
-    transposed: int = 0  # (depth + 1, chunk rows): one matrix's inputs
+    transposed: int = 0  # (depth + 1 - direct, chunk rows): one matrix's inputs
     transposed_row: int = 0
     sums_bytes: int = 0  # of all three matrices, which follow each other
     totals: int = 0  # how far each total is from its sum

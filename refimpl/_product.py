@@ -13,7 +13,14 @@ _CACHE_LINE = 64
 _AS_IS, _TRANSPOSED = ord("N"), ord("T")
 
 Shape = tuple[int, int, int]
-Region = tuple[int, int]  # an address and a size in bytes
+# Equal pieces of memory: the first's address, their size in bytes, their distance and their number.
+Region = tuple[int, int, int, int]
+NOTHING = (0, 0, 0, 0)
+
+
+@helper
+def region(address: int, size: int) -> Region:
+    return address, size, 0, 1
 
 
 @helper
@@ -31,25 +38,29 @@ def _multiply_block(
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     height, taller = rows // max(tiles, 1), rows % max(tiles, 1)  # 20 is 4 x 5, not 6 + 6 + 6 + 2
     most = PANEL_VECTORS if rows <= 2 else job.tile_vectors
-    prefetch, prefetch_step = job.zeros, 0
-    if ahead[1]:
-        turns = max(tiles * depth * ((vectors + most - 1) // most), 1)
-        prefetch, prefetch_step = ahead[0], min((ahead[1] + turns - 1) // turns, _CACHE_LINE)
-    v = 0
+    piece, size, distance, pieces = ahead
+    prefetch_step = tiles_a_piece = 0
+    if size and rows > TILE_ROWS // 2:  # lower tiles do not prefetch
+        tiles_a_piece = max(tiles * ((vectors + most - 1) // most) // pieces, 1)
+        turns = max(tiles_a_piece * depth, 1)
+        prefetch_step = min((size + turns - 1) // turns, _CACHE_LINE)
+    v = turn = 0
     while v < vectors:
         width, column, r = min(most, vectors - v), v * job.vector_bytes, 0
         for tile in range(tiles):
             count = height + (tile < taller)
+            if turn == tiles_a_piece:
+                piece, pieces, turn = piece + distance, pieces - 1, 0
+            prefetch = (piece + turn * depth * prefetch_step, prefetch_step)
             call(
                 load(job.routines.tiles + 8 * ((count - 1) * PANEL_VECTORS + width - 1)),
                 (out[0] + r * out[1] + column, out[1]),
                 (addend[0] + r * addend[1] + column, addend[1]),
                 (left[0] + r * left[1], left[1]),
                 (right[0] + column, right[1], depth),
-                (prefetch, prefetch_step),
+                prefetch if prefetch_step and pieces > 0 else (job.zeros, 0),
             )
-            prefetch += depth * prefetch_step
-            r += count
+            r, turn = r + count, turn + 1
         v += width
 
 
@@ -61,10 +72,13 @@ def multiply(
     rows, vectors, depth = shape
     blocks = max((depth + DEPTH_BLOCK // 2) // DEPTH_BLOCK, 1) if rows > TILE_ROWS else 1
     block = (depth + blocks - 1) // blocks if blocks > 1 else depth
-    for _ in range(blocks):
+    part = ahead[1] // blocks if blocks > 1 else ahead[1]
+    for index in range(blocks):
         count, after = min(block, depth), right[0] + block * right[1]
         depth -= count
-        coming = (after, job.streaming * block * right[1]) if depth else ahead
+        coming = (ahead[0] + index * part, part, ahead[2], ahead[3])
+        if job.streaming:
+            coming = region(after, block * right[1]) if depth else ahead
         _multiply_block(job, out, addend, left, right, (rows, vectors, count), coming)
         addend, left, right = out, (left[0] + block * job.itemsize, left[1]), (after, right[1])
 

@@ -1,6 +1,7 @@
 """The gradients of the weights: summed by each lane, and then over the lanes in a fixed order.
 
 A lane sums their transposes, inputs.T @ grads, so that a small input size wastes no vector lanes.
+If one chunk is the whole call, whole panels of grads.T @ inputs go straight to the caller instead.
 Rounding errors stay small over millions of steps because the sum has levels: registers, the lane's
 `sums`, and for a long call its `totals`.
 """
@@ -10,7 +11,7 @@ from metalrnn.refimpl._job import BLAS, Job, Matrix, Worker, job_at
 from metalrnn.refimpl._lane import copy, gradient_array
 from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._pack import vectors_in
-from metalrnn.refimpl._product import multiply, multiply_by_blas
+from metalrnn.refimpl._product import multiply, multiply_by_blas, region
 from metalrnn.refimpl._schedule import next_number, next_task, share
 from metalrnn.refimpl._simd_matrix import PANEL_VECTORS, TILE_ROWS
 
@@ -19,10 +20,10 @@ _ELEMENTS_A_TASK = 1 << 15
 
 @helper
 def _wanted_rows(job: Job, matrix: Matrix, direction: int) -> tuple[int, int]:
-    """The rows of a matrix's sums that the caller has asked for. The last is the bias's."""
+    """The columns of the gradient that the caller wants from `sums`. The last is the bias's."""
     weight = gradient_array(job, direction, matrix.weight) != 0
     bias = matrix.bias != 0 and gradient_array(job, direction, matrix.bias) != 0
-    return 0 if weight else matrix.depth, matrix.depth + bias
+    return matrix.direct if weight else matrix.depth, matrix.depth + bias
 
 
 @helper
@@ -37,14 +38,18 @@ def add_chunk(job: Job, me: Worker, rows: int, chunk: int, last: bool) -> None:
     started = chunk % period != 0
     for matrix in (job.ih, job.hh, job.hr):
         low, high = _wanted_rows(job, matrix, me.direction)
+        direct = matrix.direct != 0 and gradient_array(job, me.direction, matrix.weight) != 0
         if low < high and job.method == BLAS:
             while next_task(job, me, 1, 0):
                 _add_by_blas(job, me, matrix, rows, started)
-        elif low < high:
+        elif low < high or direct:
             while next_task(job, me, job.slots, 0):
                 _transpose_inputs(job, me, matrix, rows)
             while next_task(job, me, _panels(job, matrix), chunk & 1):
-                _add_panel(job, me, matrix, rows, started)
+                if direct:
+                    _write_directly(job, me, matrix, rows)
+                if low < high:
+                    _add_panel(job, me, matrix, rows, started)
                 if last and job.finishes_sums:  # while the panel is in the cache
                     _finish_panel(job, matrix, me.direction, me.task)
 
@@ -71,11 +76,31 @@ def _add_by_blas(job: Job, me: Worker, matrix: Matrix, rows: int, started: bool)
 @helper
 def _transpose_inputs(job: Job, me: Worker, matrix: Matrix, rows: int) -> None:
     """Tiles reach their full speed only on operands that they can read in order."""
-    low, high = share(vectors_in(job, matrix.depth + 1), job.slots, me.task)
-    first, end = low * job.vector_size, min(high * job.vector_size, matrix.depth + 1)
+    columns = matrix.depth + 1 - matrix.direct
+    low, high = share(vectors_in(job, columns), job.slots, me.task)
+    first, end = low * job.vector_size, min(high * job.vector_size, columns)
     out = (me.lane + job.transposed + first * job.transposed_row, job.transposed_row)
-    inputs = (me.lane + matrix.inputs + first * job.itemsize, matrix.inputs_row)
+    inputs = (me.lane + matrix.inputs + (matrix.direct + first) * job.itemsize, matrix.inputs_row)
     call(job.routines.transpose, out, inputs, rows, max(end - first, 0))
+
+
+@helper
+def _write_directly(job: Job, me: Worker, matrix: Matrix, rows: int) -> None:
+    """A panel's rows of the weight's gradient, in its `direct` columns."""
+    size, width = job.itemsize, PANEL_VECTORS * job.vector_size
+    first = me.task * width
+    height = min(width, matrix.gates * matrix.units - first)
+    grads = (me.tile, rows * size)
+    source = (me.lane + matrix.grads + first * size, matrix.grads_row)
+    call(job.routines.transpose, grads, source, rows, height)
+
+    row = matrix.depth * size
+    start = data(gradient_array(job, me.direction, matrix.weight)) + first * row
+    for column in range(0, matrix.direct, width):
+        out = (start + column * size, row)
+        inputs = (me.lane + matrix.inputs + column * size, matrix.inputs_row)
+        ahead = region(start + width * (row + column * size), width * width * size)  # the next task
+        multiply(job, out, (job.zeros, 0), grads, inputs, (height, PANEL_VECTORS, rows), ahead)
 
 
 @helper
@@ -83,14 +108,15 @@ def _add_panel(job: Job, me: Worker, matrix: Matrix, rows: int, started: bool) -
     low, high = _wanted_rows(job, matrix, me.direction)
     first = me.task * PANEL_VECTORS
     vectors = min(PANEL_VECTORS, vectors_in(job, matrix.gates * matrix.units) - first)
-    grads = (me.lane + matrix.grads + first * job.vector_bytes, matrix.grads_row)
-    panel = (me.tile, vectors * job.vector_bytes)
-    copy(job, panel, grads, rows, vectors * job.vector_size)
+    panel = grads = (me.lane + matrix.grads + first * job.vector_bytes, matrix.grads_row)
+    if job.streaming and high - low > TILE_ROWS:  # the rows of large layers lie pages apart
+        panel = (me.tile, vectors * job.vector_bytes)
+        copy(job, panel, grads, rows, vectors * job.vector_size)
 
-    row = matrix.sums_row
-    out = (me.lane + matrix.sums + me.task * matrix.sums_panel + low * row, row)
-    inputs = (me.lane + job.transposed + low * job.transposed_row, job.transposed_row)
-    ahead = (out[0] + TILE_ROWS * row, (high - low) * row)  # the sums of the next tile
+    row, skipped = matrix.sums_row, low - matrix.direct
+    out = (me.lane + matrix.sums + me.task * matrix.sums_panel + skipped * row, row)
+    inputs = (me.lane + job.transposed + skipped * job.transposed_row, job.transposed_row)
+    ahead = region(out[0] + TILE_ROWS * row, (high - low) * row)  # the sums of the next tile
     addend = out if started else (job.zeros, 0)
     multiply(job, out, addend, inputs, panel, (high - low, vectors, rows), ahead)
 
@@ -124,13 +150,13 @@ def _finish_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> None:
     columns = min(PANEL_VECTORS * job.vector_size, matrix.gates * matrix.units - first)
     lane = job.base + job.lanes + direction * job.shares * job.lane_bytes
     sums = lane + matrix.sums + job.totals + panel * matrix.sums_panel
+    wanted = (sums + (low - matrix.direct) * row, row)
     for other in range(1, job.shares):
-        wanted = sums + low * row
-        addend = (wanted + other * job.lane_bytes, row)
-        call(job.routines.add, wanted, row, addend, high - low, columns)
+        addend = (wanted[0] + other * job.lane_bytes, row)
+        call(job.routines.add, wanted, addend, high - low, columns)
     if low < depth:
-        weight = data(gradient_array(job, direction, matrix.weight)) + first * depth * size
-        call(job.routines.transpose, weight, depth * size, sums, row, depth, columns)
+        out = data(gradient_array(job, direction, matrix.weight)) + (first * depth + low) * size
+        call(job.routines.transpose, out, depth * size, wanted, depth - low, columns)
     if high > depth:
         out = data(gradient_array(job, direction, matrix.bias)) + first * size
-        copy(job, (out, 0), (sums + depth * row, 0), 1, columns)
+        copy(job, (out, 0), (wanted[0] + (depth - low) * row, 0), 1, columns)

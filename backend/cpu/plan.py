@@ -234,12 +234,15 @@ def _lay_out_sums(job: Job, chunks: int, lane: _Space) -> None:
     row = PANEL_VECTORS * job.vector_bytes
     for matrix in job.ih, job.hh, job.hr:
         panels = _up(matrix.gates * matrix.units * job.itemsize, row)
-        matrix.sums_row, matrix.sums_panel = row, (matrix.depth + 1) * row
+        if job.finishes_sums and chunks == 1:
+            matrix.direct = matrix.depth - matrix.depth % (PANEL_VECTORS * job.vector_size)
+        size = (matrix.depth + 1 - matrix.direct) * row
+        matrix.sums_row, matrix.sums_panel = row, size
         if job.method == _job.BLAS:
             matrix.sums_row, matrix.sums_panel = panels * row, row
         elif job.finishes_sums and chunks == job.seats == 1:
             panels, matrix.sums_panel = 1, 0  # each is written out before the next is begun
-        matrix.sums = lane.take(panels * (matrix.depth + 1) * row)
+        matrix.sums = lane.take(panels * size)
     job.sums_bytes = lane.size - job.ih.sums
     if chunks > _PLAIN_CHUNKS:
         job.fold_chunks = max(_PLAIN_CHUNKS // 2, math.isqrt(chunks))
