@@ -1,5 +1,6 @@
 """The names and shapes of a network's parameters, which are torch's."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from metalrnn.backend.protocol import Array, LayerSpec, Weights
@@ -41,7 +42,9 @@ def named_shapes(specs: Sequence[LayerSpec]) -> dict[str, tuple[int, ...]]:
 
 def layer_weights(arrays: Mapping[str, Array], spec: LayerSpec, layer: int) -> list[Weights]:
     """One layer's share of a dict with torch's names. What the dict lacks is None."""
-    return [
-        Weights(*(arrays.get(parameter_name(field, layer, d)) for field in Weights._fields))
-        for d in range(spec.directions)
-    ]
+    return [Weights(*map(arrays.get, _names(layer, d))) for d in range(spec.directions)]
+
+
+@functools.lru_cache(256)
+def _names(layer: int, direction: int) -> tuple[str, ...]:
+    return tuple(parameter_name(field, layer, direction) for field in Weights._fields)

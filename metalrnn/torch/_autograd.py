@@ -4,8 +4,8 @@ The dispatcher costs more than a small LSTM, so only tracers and transforms get 
 Eager calls go to the engine: through a plain `autograd.Function`, or directly.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,9 +21,21 @@ from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options, result_count
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
+class Passes(Protocol):
+    """What autograd needs of an `_engine.Plan`."""
+
+    options: Options
+
+    def forward(self, inputs: Inputs, keep: bool) -> tuple[list[Tensor], list[Tensor]]: ...
+
+    def backward(
+        self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
+    ) -> list[Tensor]: ...
+
+
 def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     """Those of y, h and c that the module has. The floats in `inputs` are of one type."""
-    x, keep = inputs[0], _wants_gradient(inputs)
+    x, keep = inputs[0], wants_gradient(inputs)
     if _is_watched(inputs) or x.is_meta:
         return _run_operator(options, inputs, keep)[: result_count(options)]
     plan = _engine.plan(options, x.dtype, x.device)
@@ -33,12 +45,12 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     return plan.forward(inputs, False)[0]
 
 
-def is_direct(inputs: Inputs) -> bool:
-    """Whether a call needs neither autograd nor an operator."""
-    return not (_wants_gradient(inputs) or _is_watched(inputs) or inputs[0].is_meta)
+def is_eager(inputs: Inputs) -> bool:
+    """Whether a call needs no operator."""
+    return not (_is_watched(inputs) or inputs[0].is_meta)
 
 
-def _wants_gradient(inputs: Inputs) -> bool:
+def wants_gradient(inputs: Inputs) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
 
 
@@ -79,7 +91,7 @@ def _gradients(ctx: Any, grads: Inputs, needed: Sequence[bool], eager: bool) -> 
     """A gradient or None for each input."""
     saved, options = ctx.saved_tensors, ctx.options
     inputs, kept = saved[: ctx.input_count], saved[ctx.input_count :]
-    grads = [_in_memory(grad) for grad in grads[: result_count(options)]]
+    grads = [None if grad is None else _in_memory(grad) for grad in grads[: result_count(options)]]
     if eager and not torch.is_grad_enabled() and not _is_watched(grads):
         found = ctx.plan.backward(inputs, kept, grads, needed)
     else:
@@ -89,9 +101,9 @@ def _gradients(ctx: Any, grads: Inputs, needed: Sequence[bool], eager: bool) -> 
     return [next(remaining) if need else None for need in needed]
 
 
-def _in_memory(grad: Tensor | None) -> Tensor | None:
+def _in_memory(grad: Tensor) -> Tensor | None:
     """Autograd has two kinds of gradient with no array behind them: lazy zeros and sparse ones."""
-    if grad is None or grad._is_zerotensor():
+    if grad._is_zerotensor():
         return None
     if not is_compiling() and is_legacy_batchedtensor(grad):
         raise NotImplementedError(
@@ -109,7 +121,7 @@ class _Differentiable(torch.autograd.Function):
 
 class _Eager(_Differentiable):
     @staticmethod
-    def forward(ctx: Any, plan: _engine.Plan, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, plan: Passes, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         results, kept = plan.forward(inputs, True)
         ctx.plan = plan
         _remember(ctx, plan.options, inputs, kept)
@@ -118,6 +130,12 @@ class _Eager(_Differentiable):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *_gradients(ctx, grads, ctx.needs_input_grad[1:], eager=True)
+
+
+# record(passes, *inputs) is `_Eager.apply`, less its Python, which serves only `torch.func`.
+record: Callable[..., Sequence[Tensor]] = vars(torch._C._FunctionBase)["apply"].__get__(
+    None, _Eager
+)
 
 
 class _Transformable(_Differentiable):

@@ -6,6 +6,7 @@ the tensors' values is worked out once, in a `Plan`.
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -17,7 +18,14 @@ from metalrnn._network import NO_STEPS, Dropout, Network, Saved
 from metalrnn.backend.parameters import layer_specs, layer_weights, named_shapes
 from metalrnn.backend.protocol import Array, LayerSpec, State, Steps
 from metalrnn.torch import _places
-from metalrnn.torch._call import Inputs, Options, check_shapes, state_shapes, steps_and_rows
+from metalrnn.torch._call import (
+    FIRST_WEIGHT,
+    Inputs,
+    Options,
+    check_shapes,
+    state_shapes,
+    steps_and_rows,
+)
 
 # Plans, shapes and bindings are small and cheap to remake. The bound keeps memory flat.
 REMEMBERED = 256
@@ -60,6 +68,7 @@ class Plan:
         self._state_axes = _AXES[options.axes.replace("BT", "TB")]
         self._state_shapes: dict[tuple[torch.Size, bool], list[tuple[int, ...]]] = {}
         self._networks: dict[tuple[int, ...], Network] = {}
+        self._skipped = functools.lru_cache(REMEMBERED)(self._unneeded)
 
     def forward(
         self, inputs: Inputs, keep: bool, tidy: bool = False
@@ -68,7 +77,7 @@ class Plan:
         x, h, c, lengths, resets, seed, *weights = inputs
         self._check(x, h, c, keep)
         network = self.bind(weights)
-        y, final, saved = self.place.run(
+        outcome = self.place.run(
             network.forward,
             self.sequence(x),
             self.state(h, c),
@@ -77,6 +86,11 @@ class Plan:
             keep,
             tidy,
         )
+        return self.tensors(*outcome)
+
+    def tensors(
+        self, y: Array, final: State, saved: Saved | None
+    ) -> tuple[list[Tensor], list[Tensor]]:
         kept = [] if saved is None else saved.activations + saved.inputs[1:]
         return self.results(y, final), [self.place.tensor(array) for array in kept]
 
@@ -87,29 +101,45 @@ class Plan:
         x, h, c, lengths, resets, seed, *weights = inputs
         self._check(x, h, c, True)
         network = self.bind(weights)
-        place, options = self.place, self.options
         # A graph that was traced without gradients has kept nothing.
-        arrays = [place.array(_as_allocated(t)) for t in kept or self.forward(inputs, True)[1]]
-        layer_inputs = [self.sequence(x), *arrays[options.num_layers :]]
+        kept = kept or self.forward(inputs, True)[1]
+        steps = self._steps(x, lengths, resets, checked=True)
+        dropout = None if seed is None else Dropout(self.options.dropout, int(seed))
+        given = self.sequence(x), self.state(h, c), steps, dropout
+        return self.gradients(network, given, kept, grads, needed)
+
+    def gradients(
+        self,
+        network: Network,
+        given: tuple[Array, State, Steps, Dropout | None],
+        kept: Sequence[Tensor],
+        grads: Inputs,
+        needed: Sequence[bool],
+    ) -> list[Tensor]:
+        """`backward`, once its inputs have been checked and have become arrays."""
+        place, layers, (x, initial, steps, dropout) = self.place, len(self.specs), given
+        arrays = [place.array(_as_allocated(tensor)) for tensor in kept]
         grad_y, *grad_final = grads if self._has_y else (None, *grads)
-        need_x, need_h, need_c, _, _, _, *need_weights = needed
-        wanted = dict(zip(self.weight_shapes, need_weights, strict=True))
-        wanted["x"], wanted["state"] = need_x, need_h or need_c
         g = place.run(
             network.backward,
-            Saved(layer_inputs, arrays[: options.num_layers]),
-            self.state(h, c),
-            self._steps(x, lengths, resets, checked=True),
-            None if seed is None else Dropout(options.dropout, int(seed)),
+            Saved([x, *arrays[layers:]], arrays[:layers]),
+            initial,
+            steps,
+            dropout,
             None if grad_y is None else self.sequence(grad_y),
             self.state(*grad_final),
-            {name for name, need in wanted.items() if not need},
+            self._skipped(tuple(needed)),
         )
-        found = [self._sequence_axes.outward(g.x)] if need_x else []
-        for part, need in zip(g.initial, (need_h, need_c), strict=True):
-            if need:
-                found.append(self._state_axes.outward(part))
-        return [place.tensor(array) for array in (*found, *g.weights.values())]
+        found = [self._sequence_axes.outward(g.x)] if needed[0] else []
+        if g.initial.h is not None:
+            found += map(self._state_axes.outward, compress(g.initial, needed[1:3]))
+        return [*map(place.tensor, (*found, *g.weights.values()))]
+
+    def _unneeded(self, needed: Sequence[bool]) -> frozenset[str]:
+        """The gradients that the network may skip."""
+        wanted = dict(zip(self.weight_shapes, needed[FIRST_WEIGHT:], strict=True))
+        wanted["x"], wanted["state"] = needed[0], needed[1] or needed[2]
+        return frozenset(name for name, need in wanted.items() if not need)
 
     def _check(self, x: Tensor, h: Tensor | None, c: Tensor | None, training: bool) -> None:
         shapes = self._state_shapes.get((x.shape, training)) or self._admit(x, training)

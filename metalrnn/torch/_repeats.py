@@ -1,4 +1,4 @@
-"""Serves an inference call that differs from a module's last one only in its tensors' values.
+"""Serves a call that differs from a module's last one only in its tensors' values.
 
 A stream makes thousands of those, and checking and wrapping the arguments would cost three times
 as much as the kernel. Torch's guard compares all tensors in one call: types, sizes, strides,
@@ -14,7 +14,8 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
-from metalrnn.backend.protocol import State
+from metalrnn._network import NO_STEPS
+from metalrnn.backend.protocol import Array, State
 from metalrnn.torch import _autograd, _engine
 from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options
 from metalrnn.torch._engine import REMEMBERED, Plan
@@ -27,28 +28,62 @@ _SETTINGS = (
 _address = Tensor.data_ptr
 
 
+class _Passes:
+    """A plan's passes, unchecked, on tensors laid out as in one call. It holds none of them."""
+
+    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+        x, h, c = inputs[:3]
+        weights, tensors = inputs[FIRST_WEIGHT:], [t for t in inputs if t is not None]
+        self.options, self._plan, self._run = plan.options, plan, plan.place.run
+        self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._addresses, self._network = tuple(map(_address, weights)), plan.bind(list(weights))
+        arrays = plan.sequence(x), *plan.state(h, c)
+        self._views: list[Any] = [None if a is None else plan.place.mover(a) for a in arrays]
+        self._inference = self._network.inference(*arrays[0].shape[:2])
+
+    def fit(self, x: Any, state: Sequence[Any], weights: Sequence[Any]) -> bool:
+        alike = self._guard.check(x, *state, *weights)
+        return alike and tuple(map(_address, weights)) == self._addresses
+
+    def infer(self, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        y, final = self._run(self._inference, *self._arrays(x, state))
+        return self._plan.results(y, final)
+
+    def forward(self, inputs: Inputs, keep: bool) -> tuple[list[Tensor], list[Tensor]]:
+        x, initial = self._arrays(inputs[0], inputs[1:3])
+        outcome = self._run(self._network.forward, x, initial, NO_STEPS, None, keep)
+        return self._plan.tensors(*outcome)
+
+    def backward(
+        self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
+    ) -> list[Tensor]:
+        x, state = inputs[0], [part for part in inputs[1:3] if part is not None]
+        # A saved-tensor hook, or an assignment to `.data`, may have moved them since `forward`.
+        if not self.fit(x, state, inputs[FIRST_WEIGHT:]) or not all(map(_address, (x, *state))):
+            return self._plan.backward(inputs, kept, grads, needed)
+        given = *self._arrays(x, state), NO_STEPS, None
+        return self._plan.gradients(self._network, given, kept, grads, needed)
+
+    def _arrays(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Array, State]:
+        view_x, view_h, view_c = self._views
+        return view_x(x), State(view_h and view_h(state[0]), view_c and view_c(state[1]))
+
+
 class _Repeat:
     """A call without its values. It holds no tensor, and no reference to the module."""
 
     def __init__(self, module: nn.Module, names: Sequence[str], plan: Plan, inputs: Inputs) -> None:
-        x, h, c = inputs[:3]
-        weights, attributes = inputs[FIRST_WEIGHT:], vars(module)
-        tensors = [tensor for tensor in inputs if tensor is not None]
+        h, c, attributes = *inputs[1:3], vars(module)
         self._get_settings = itemgetter(*[name for name in _SETTINGS if name in attributes])
         self._settings = self._get_settings(attributes)
         self._names, self._get_weights = names, itemgetter(*names)
         self._absent = [name for name in names if module._parameters[name] is None]
-        self._weight_count, self._addresses = len(weights), tuple(map(_address, weights))
+        self._weight_count = len(inputs) - FIRST_WEIGHT
         self._state_type: type = type(None) if h is None else Tensor if c is None else tuple
-        self._grad_enabled = is_grad_enabled()
-        self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-
-        self._run, self._results = plan.place.run, plan.results
-        arrays = plan.sequence(x), *plan.state(h, c)
-        self._views: list[Any] = [
-            None if array is None else plan.place.mover(array) for array in arrays
-        ]
-        self._forward = plan.bind(list(weights)).inference(*arrays[0].shape[:2])
+        self._state_count = (h is not None) + (c is not None)
+        self._nones = (None,) * (FIRST_WEIGHT - 1 - self._state_count)
+        self._grad_enabled, self._recorded = is_grad_enabled(), _autograd.wants_gradient(inputs)
+        self._passes = _Passes(plan, inputs)
 
     def serve(self, attributes: dict[str, Any], x: Any, hx: Any) -> Sequence[Tensor] | None:
         parameters = attributes["_parameters"]
@@ -62,21 +97,19 @@ class _Repeat:
             if any(parameters[name] is not None for name in self._absent):
                 return None
             weights = weights[: self._weight_count]
-        view_x, view_h, view_c = self._views
-        state: Any = hx if view_c else (hx,) if view_h else ()
+        state: Any = hx if self._state_count == 2 else (hx,) * self._state_count
         if not (
-            (len(state) == 2 or not view_c)
-            and self._guard.check(x, *state, *weights)
-            and tuple(map(_address, weights)) == self._addresses
+            len(state) == self._state_count
+            and self._passes.fit(x, state, weights)
             and attributes.keys().isdisjoint(self._names)
             and is_grad_enabled() is self._grad_enabled
             and forward_ad._current_level < 0
             and not get_eval_frame_callback()
         ):
             return None
-        initial = State(view_h and view_h(state[0]), view_c and view_c(state[1]))
-        y, final = self._run(self._forward, view_x(x), initial)
-        return self._results(y, final)
+        if self._recorded:
+            return _autograd.record(self._passes, x, *state, *self._nones, *weights)
+        return self._passes.infer(x, state)
 
 
 # By the id of the module. A repeat checks all that it depends on, so a reused id does no harm.
@@ -94,7 +127,7 @@ def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inpu
     """Take note of a call that has succeeded. The second of one shape prepares for more."""
     if any(extra is not None for extra in inputs[3:FIRST_WEIGHT]):
         return
-    if not _autograd.is_direct(inputs):
+    if not _autograd.is_eager(inputs):
         return
     if len(_last_shapes) + len(_repeats) >= REMEMBERED:
         _last_shapes.clear()

@@ -1,5 +1,6 @@
-"""Repeated inference calls skip most checks, so whatever changes between two must still be seen."""
+"""Repeated calls skip most checks, so whatever changes between two must still be seen."""
 
+import contextlib
 import math
 import weakref
 
@@ -9,8 +10,8 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import metalrnn.torch as mt
-from metalrnn.torch import _arguments
-from tests.pytorch.support import CELLS, LAYERS, B, H, I, Recorder, T, compare
+from metalrnn.torch import _arguments, _engine
+from tests.pytorch.support import CELLS, LAYERS, B, H, I, Recorder, T, compare, floats, plain_call
 
 
 def warmed(module, *arguments):
@@ -40,6 +41,50 @@ def test_a_stream_of_frames_at_every_offset(module, frame, target):
         return outputs
 
     compare(module, use, target)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        *[kind(I, H) for kind in LAYERS + CELLS],
+        nn.LSTM(I, H, 2, proj_size=2, bidirectional=True, batch_first=True),
+    ],
+    ids=str,
+)
+def test_repeated_calls_each_have_their_own_gradients(module, target):
+    compare(module, lambda module, draw: [plain_call(module, draw) for _ in range(5)], target)
+
+
+@pytest.mark.parametrize("kind", LAYERS + CELLS)
+def test_a_repeat_with_gradients_skips_the_general_route_in_both_passes(kind, monkeypatch):
+    x = torch.ones(B, I)
+    module = warmed(mt.convert(kind(I, H)), x)
+    monkeypatch.setattr(_arguments, "run", None)
+    monkeypatch.setattr(_engine.Plan, "backward", None)
+    floats(module(x + 1))[0].sum().backward()
+    assert all(weight.grad is not None for weight in module.parameters())
+
+
+def test_a_repeat_whose_saved_tensors_come_back_in_another_layout(target):
+    def use(lstm, draw):
+        def transposed(tensor):
+            return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+        results = [plain_call(lstm, draw) for _ in range(3)]
+        hooks = torch.autograd.graph.saved_tensors_hooks(transposed, lambda tensor: tensor)
+        with hooks if isinstance(lstm, mt.LSTM) else contextlib.nullcontext():
+            return results, plain_call(lstm, draw)
+
+    compare(nn.LSTM(I, H), use, target)
+
+
+def test_a_repeat_sees_a_weight_that_was_edited_before_backward():
+    x = torch.ones(T, B, I)
+    lstm = warmed(mt.LSTM(I, H), x)
+    y, _ = lstm(x)
+    lstm.weight_hh_l0.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 @pytest.mark.parametrize("kind", LAYERS + CELLS)
