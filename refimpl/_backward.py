@@ -20,8 +20,15 @@ from metalrnn.refimpl._lane import (
     zero_cut_rows,
 )
 from metalrnn.refimpl._native import call, data
-from metalrnn.refimpl._pack import backward_panel, vectors_in
-from metalrnn.refimpl._product import NOTHING, Region, multiply, multiply_by_blas
+from metalrnn.refimpl._pack import backward_panel, copy_padded, vectors_in
+from metalrnn.refimpl._product import (
+    DEPTH_BLOCK,
+    NOTHING,
+    Region,
+    multiply,
+    multiply_by_blas,
+    region,
+)
 from metalrnn.refimpl._schedule import (
     cancelled,
     close_lane,
@@ -50,7 +57,7 @@ def backward(address: int) -> None:
             while next_task(job, me, job.slots, 0):
                 _gather(job, me, first, end, me.task)
             rows = _run_steps(job, me, first, end)
-            tasks = 1 if job.method == BLAS else job.ih.panels
+            tasks = 1 if job.method == BLAS else job.slots if job.ih.late else job.ih.panels
             while next_task(job, me, tasks if job.grad_x else 0, 0):
                 _input_gradient(job, me, me.task, (first, end), rows)
             add_chunk(job, me, rows, chunk, first == 0)
@@ -214,22 +221,48 @@ def _multiply_back(
     """out = (the gradient of a product) @ W, for one panel of W's columns."""
     weights, _, columns = backward_panel(job, matrix, me.direction, panel)
     shape = (rows[1] - rows[0], vectors_in(job, columns), matrix.gates * matrix.units)
-    multiply(job, out, (job.zeros, 0), _grads(me, matrix, rows[0]), weights, shape, ahead)
+    grads = _grads(me, matrix, rows[0])
+    multiply(job, out, (job.zeros, 0), grads, weights, shape, ahead, job.streaming)
 
 
 @helper
-def _input_gradient(job: Job, me: Worker, panel: int, steps: Span, rows: int) -> None:
-    """One panel of a chunk's grad_x; with the BLAS, all of it."""
+def _multiply_unpacked(job: Job, me: Worker, task: int, rows: int) -> Span:
+    """A share of the columns of a chunk's grad_x, which it gives. It reads W_ih once, in order."""
+    ih, size = job.ih, job.itemsize
+    low, high = share(ih.panels, job.slots, task)
+    weights, row = data(weight_array(job, me.direction, ih.weight)), ih.depth * size
+    part = DEPTH_BLOCK * row // max(high - low, 1)  # of the next block, to fetch with each panel
+    start, end = ih.depth, 0
+    for first in range(0, ih.gates * job.H, DEPTH_BLOCK):
+        depth, block = min(DEPTH_BLOCK, ih.gates * job.H - first), weights + first * row
+        grads = (me.lane + ih.grads + first * size, ih.grads_row)
+        for panel in range(low, high):
+            (_, packed_row), column, columns = backward_panel(job, ih, me.direction, panel)
+            packed, shape = (me.panel, packed_row), (rows, vectors_in(job, columns), depth)
+            copy_padded(job, packed, (block + column * size, row), depth, columns)
+            out = (me.lane + job.from_x + column * size, job.from_x_row)
+            ahead = region(block + DEPTH_BLOCK * row + (panel - low) * part, part)
+            multiply(job, out, out if first else (job.zeros, 0), grads, packed, shape, ahead, 0)
+            start, end = min(start, column), column + columns
+    return start, max(start, end)
+
+
+@helper
+def _input_gradient(job: Job, me: Worker, task: int, steps: Span, rows: int) -> None:
+    """Some columns of a chunk's grad_x: all of them, a slot's share, or a panel."""
     ih = job.ih
     if job.method == BLAS:
         out, column, columns = (me.lane + job.from_x, job.from_x_row), 0, ih.depth
         weights = (data(weight_array(job, me.direction, ih.weight)), columns * job.itemsize)
         shape = (rows, columns, ih.gates * job.H)
         multiply_by_blas(job, me, out, _grads(me, ih, 0), weights, shape, (False, False), False)
+    elif ih.late:
+        column, end = _multiply_unpacked(job, me, task, rows)
+        out, columns = (me.lane + job.from_x + column * job.itemsize, job.from_x_row), end - column
     else:
         out = (me.tile, SAVED * job.vector_bytes)
-        _, column, columns = backward_panel(job, ih, me.direction, panel)
-        _multiply_back(job, me, ih, panel, out, (0, rows), NOTHING)
+        _, column, columns = backward_panel(job, ih, me.direction, task)
+        _multiply_back(job, me, ih, task, out, (0, rows), NOTHING)
 
     grad_x = job.reverse_grad_x if me.direction else job.grad_x
     for step in range(steps[1] - 1, steps[0] - 1, -1):

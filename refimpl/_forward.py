@@ -14,7 +14,7 @@ from metalrnn.refimpl._lane import (
     zero_cut_rows,
 )
 from metalrnn.refimpl._native import call, data, stride
-from metalrnn.refimpl._pack import forward_panel, vectors_in
+from metalrnn.refimpl._pack import forward_panel, transpose_into_panel, vectors_in
 from metalrnn.refimpl._product import (
     DEPTH_BLOCK,
     NOTHING,
@@ -154,7 +154,8 @@ def _multiply_blocks(job: Job, me: Worker, low: int, high: int, chunk_rows: int)
         panel, unit, _ = forward_panel(job, job.hh, me.direction, block)
         if with_inputs:
             from_x = (me.lane + job.from_x + block * job.from_x_block, job.from_x_row)
-            _apply(job, me, job.ih, block, from_x, x, chunk_rows, _start_of(job, panel))
+            ahead = _unpacked(job, me, block + way) if job.ih.late else _start_of(job, panel)
+            _apply(job, me, job.ih, block, from_x, x, chunk_rows, ahead)
         # While it multiplies, a tile fetches the next weights, or else the place for its results.
         ahead = NOTHING
         if job.streaming:
@@ -204,6 +205,15 @@ def _start_of(job: Job, panel: int) -> Region:
 
 
 @helper
+def _unpacked(job: Job, me: Worker, block: int) -> Region:
+    """A block's rows of W_ih, for each gate."""
+    row = job.ih.depth * job.itemsize
+    size = job.vector_size * row
+    weights = data(weight_array(job, me.direction, job.ih.weight))
+    return weights + block * size, size, job.H * row, job.ih.gates
+
+
+@helper
 def _project(job: Job, me: Worker, panel: int) -> None:
     """A panel of h, from the cell's output."""
     _, unit, width = forward_panel(job, job.hr, me.direction, panel)
@@ -232,9 +242,13 @@ def _apply(
     address, unit, width = forward_panel(job, matrix, me.direction, panel)
     size, depth = job.itemsize, matrix.depth
     if job.method != IN_PLACE:
-        vectors = vectors_in(job, matrix.gates * width)
+        if matrix.late:
+            address = me.panel
+            transpose_into_panel(job, matrix, me.direction, panel, address)
+        vectors, far = vectors_in(job, matrix.gates * width), 0 if matrix.late else job.streaming
         row = vectors * job.vector_bytes
-        multiply(job, out, (address, 0), left, (address + row, row), (rows, vectors, depth), ahead)
+        bias_row, packed = (address, 0), (address + row, row)
+        multiply(job, out, bias_row, left, packed, (rows, vectors, depth), ahead, far)
         return
     weights = data(weight_array(job, me.direction, matrix.weight))
     biases = data(weight_array(job, me.direction, matrix.bias))

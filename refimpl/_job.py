@@ -34,6 +34,7 @@ class Matrix:
     panels: int = 0
     panel_units: int = 0
     panel_bytes: int = 0
+    late: int = 0  # whether it is needed just once, and so packed piecemeal into `Worker.panel`
 
     # In a lane, for a chunk's rows.
     inputs: int = 0  # (rows, depth + 1): what it multiplies, then in the backward pass a one
@@ -100,7 +101,8 @@ class Job:
     cancelled: int = 0  # once set, each worker leaves after the task in hand
     queues: int = 0
     queue_bytes: int = 0
-    worker_records: int = 0  # each is followed by the worker's tile
+    worker_records: int = 0  # each is followed by the worker's tile and panel
+    tile_bytes: int = 0
     worker_bytes: int = 0
     lanes: int = 0
     lane_bytes: int = 0
@@ -111,7 +113,7 @@ class Job:
     h_row: int = 0
     memory: int = 0  # (rows, H), or its gradient
     memory_row: int = 0
-    from_x: int = 0  # (blocks, chunk rows, gates, width): W_ih x + b_ih
+    from_x: int = 0  # (blocks, chunk rows, gates, width): W_ih x + b_ih. Backward: grad_x
     from_x_block: int = 0
     from_x_row: int = 0
     transposed: int = 0  # (depth + 1 - direct, chunk rows): one matrix's inputs
@@ -146,6 +148,7 @@ class Worker:
 
     number: int
     tile: int  # the address of its own (rows, SAVED vectors)
+    panel: int  # the address of its own room for packed weights
     visited: int  # lanes
 
     # Its lane, whose row r has the rank `first_rank + r * rank_step`.

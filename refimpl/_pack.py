@@ -45,15 +45,19 @@ def pack_forward(address: int) -> None:
     task, earlier = next_number(job), 0
     for direction in range(job.directions):
         for matrix in (job.ih, job.hh, job.hr):
-            while task < earlier + matrix.panels:
-                _transpose_into_panel(job, matrix, direction, task - earlier)
+            tasks = 0 if matrix.late else matrix.panels
+            while task < earlier + tasks:
+                out, _, _ = forward_panel(job, matrix, direction, task - earlier)
+                transpose_into_panel(job, matrix, direction, task - earlier, out)
                 task = next_number(job)
-            earlier += matrix.panels
+            earlier += tasks
 
 
 @helper
-def _transpose_into_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> None:
-    address, unit, width = forward_panel(job, matrix, direction, panel)
+def transpose_into_panel(
+    job: Job, matrix: Matrix, direction: int, panel: int, address: int
+) -> None:
+    _, unit, width = forward_panel(job, matrix, direction, panel)
     size, depth = job.itemsize, matrix.depth
     vectors = vectors_in(job, matrix.gates * width)
     row = vectors * job.vector_bytes
@@ -76,7 +80,8 @@ def pack_backward(address: int) -> None:
     task, earlier = next_number(job), 0
     for direction in range(job.directions):
         for matrix in (job.ih, job.hh, job.hr):
-            tasks = (matrix.gates * matrix.units + _ROWS_A_TASK - 1) // _ROWS_A_TASK
+            rows = 0 if matrix.late else matrix.gates * matrix.units
+            tasks = (rows + _ROWS_A_TASK - 1) // _ROWS_A_TASK
             while task < earlier + tasks:
                 _copy_into_panels(job, matrix, direction, (task - earlier) * _ROWS_A_TASK)
                 task = next_number(job)
@@ -90,8 +95,15 @@ def _copy_into_panels(job: Job, matrix: Matrix, direction: int, first: int) -> N
     source = data(weight_array(job, direction, matrix.weight)) + first * source_row
     for panel in range(matrix.panels):
         (address, row), column, columns = backward_panel(job, matrix, direction, panel)
-        out, padded = (address + first * row, row), vectors_in(job, columns) * job.vector_size
-        if columns < padded:
-            zero(job, out, rows, padded)
-        if columns < padded or job.method != IN_PLACE:
-            copy(job, out, (source + column * job.itemsize, source_row), rows, columns)
+        if columns % job.vector_size or job.method != IN_PLACE:
+            weights = (source + column * job.itemsize, source_row)
+            copy_padded(job, (address + first * row, row), weights, rows, columns)
+
+
+@helper
+def copy_padded(job: Job, out: Rows, source: Rows, rows: int, columns: int) -> None:
+    """Zeros fill the last vector of each row."""
+    rest = columns % job.vector_size
+    if rest:
+        zero(job, (out[0] + (columns - rest) * job.itemsize, out[1]), rows, job.vector_size)
+    copy(job, out, source, rows, columns)

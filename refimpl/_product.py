@@ -66,7 +66,14 @@ def _multiply_block(
 
 @helper
 def multiply(
-    job: Job, out: Rows, addend: Rows, left: Rows, right: Rows, shape: Shape, ahead: Region
+    job: Job,
+    out: Rows,
+    addend: Rows,
+    left: Rows,
+    right: Rows,
+    shape: Shape,
+    ahead: Region,
+    far: int,  # whether `right` is outside the cache. Its blocks are then fetched before `ahead`.
 ) -> None:
     """`_multiply_block`, on as much of `right` at a time as stays in the first-level cache."""
     rows, vectors, depth = shape
@@ -77,7 +84,7 @@ def multiply(
         count, after = min(block, depth), right[0] + block * right[1]
         depth -= count
         coming = (ahead[0] + index * part, part, ahead[2], ahead[3])
-        if job.streaming:
+        if far:
             coming = region(after, block * right[1]) if depth else ahead
         _multiply_block(job, out, addend, left, right, (rows, vectors, count), coming)
         addend, left, right = out, (left[0] + block * job.itemsize, left[1]), (after, right[1])

@@ -100,7 +100,7 @@ def _write_directly(job: Job, me: Worker, matrix: Matrix, rows: int) -> None:
         out = (start + column * size, row)
         inputs = (me.lane + matrix.inputs + column * size, matrix.inputs_row)
         ahead = region(start + width * (row + column * size), width * width * size)  # the next task
-        multiply(job, out, (job.zeros, 0), grads, inputs, (height, PANEL_VECTORS, rows), ahead)
+        multiply(job, out, (job.zeros, 0), grads, inputs, (height, PANEL_VECTORS, rows), ahead, 0)
 
 
 @helper
@@ -118,7 +118,7 @@ def _add_panel(job: Job, me: Worker, matrix: Matrix, rows: int, started: bool) -
     inputs = (me.lane + job.transposed + skipped * job.transposed_row, job.transposed_row)
     ahead = region(out[0] + TILE_ROWS * row, (high - low) * row)  # the sums of the next tile
     addend = out if started else (job.zeros, 0)
-    multiply(job, out, addend, inputs, panel, (high - low, vectors, rows), ahead)
+    multiply(job, out, addend, inputs, panel, (high - low, vectors, rows), ahead, 0)
 
 
 def finish_gradients(address: int) -> None:

@@ -16,6 +16,7 @@ from metalrnn.refimpl._forward import forward
 from metalrnn.refimpl._job import JOB_BYTES, LINE, Job, Matrix
 from metalrnn.refimpl._native import record_dtype
 from metalrnn.refimpl._pack import pack_backward, pack_forward
+from metalrnn.refimpl._product import DEPTH_BLOCK
 from metalrnn.refimpl._schedule import WORKER_RECORD_BYTES
 from metalrnn.refimpl._simd_cells import SAVED
 from metalrnn.refimpl._simd_matrix import PANEL_VECTORS
@@ -82,7 +83,9 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     job.queues = space.take(lanes * job.queue_bytes)
     counters = slice(job.counter, space.size)
     tile_rows = rows * (job.chunk_steps if call.backward else _up(job.hh.panels, job.step_tasks))
-    job.worker_bytes = WORKER_RECORD_BYTES + _up(tile_rows * SAVED * job.vector_bytes, LINE) * LINE
+    job.tile_bytes = _up(tile_rows * SAVED * job.vector_bytes, LINE) * LINE
+    panel_bytes = _up(job.ih.late * job.ih.panel_bytes, LINE) * LINE
+    job.worker_bytes = WORKER_RECORD_BYTES + job.tile_bytes + panel_bytes
     job.worker_records = space.take(job.workers * job.worker_bytes)
     job.lanes = space.take(lanes * job.lane_bytes)
 
@@ -138,6 +141,8 @@ def _new_job(call: Call, choice: Choice) -> Job:
     spec, target = call.spec, machine.target(call.spec.dtype.itemsize)
     slots = _up(choice.workers, spec.directions * choice.shares)
     ih, hh, hr = _matrices(spec)
+    used_once = choice.shares == 1 and choice.chunk_steps == call.T and not call.frozen
+    ih.late = used_once and choice.method == "packed"
     zeros, one = machine.constants(spec.dtype)
     return Job(
         B=call.B,
@@ -186,7 +191,7 @@ def _lay_out_forward(job: Job, call: Call, rows: int, lane: _Space, packed: _Spa
         matrix.panel_units = vectors * job.vector_size // matrix.gates
         matrix.panels = _up(matrix.units, matrix.panel_units)
         matrix.panel_bytes = (1 + matrix.depth) * vectors * job.vector_bytes
-        matrix.packed = packed.take(matrix.panels * matrix.panel_bytes)
+        matrix.packed = packed.take(0 if matrix.late else matrix.panels * matrix.panel_bytes)
     # A task's results fit in the first-level cache. A second one a slot leaves something to steal.
     tasks = max(_up(job.hh.panels * rows, _TASK_ROWS * job.slots), 2 if job.seats > 1 else 1)
     job.step_tasks = min(job.hh.panels, tasks * job.slots)
@@ -212,7 +217,8 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Sp
     job.h, job.memory = lane.take(rows * job.h_row), lane.take(rows * job.memory_row)
     job.transposed_row = _row(job, tokens)
     job.transposed = lane.take((max(job.ih.depth, job.H) + 1) * job.transposed_row)
-    if job.method == _job.BLAS:
+    job.ih.panel_bytes = DEPTH_BLOCK * PANEL_VECTORS * job.vector_bytes  # if it is packed late
+    if job.method == _job.BLAS or job.ih.late:
         job.from_x_row = _row(job, job.ih.depth)
         job.from_x = lane.take(tokens * job.from_x_row)
 
@@ -225,7 +231,8 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Sp
         if matrix is not job.ih or (call.grad_x and job.method != _job.BLAS):
             vectors = _up(matrix.depth, job.vector_size)
             matrix.panels = min(vectors, _up(vectors, PANEL_VECTORS * job.slots) * job.slots)
-            matrix.packed = packed.take(vectors * job.vector_bytes * matrix.gates * matrix.units)
+            packed_rows = 0 if matrix.late else matrix.gates * matrix.units
+            matrix.packed = packed.take(packed_rows * vectors * job.vector_bytes)
     _lay_out_sums(job, _up(call.T, job.chunk_steps), lane)
 
 
