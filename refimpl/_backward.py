@@ -149,7 +149,8 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
     So one task carries the later step's gradient to a panel, and takes that panel through this one.
     """
     me.chunk_row = later_rows = 0
-    for step in range(end - 1, first - 2, -1):
+    last = first - 1 if first or job.grad_h0 else 0  # the last carry gives only grad_h0
+    for step in range(end - 1, last - 1, -1):
         go_to(job, me, step)
         if step < first:
             me.live = 0  # only the carry is left

@@ -17,8 +17,8 @@ from metalrnn.refimpl._simd import WORD, Routine, Target
 Record = TypeVar("Record")
 
 # Where a NumPy array object keeps these. C extensions compile them in, so they cannot move.
-_DATA_OFFSET = object.__basicsize__
-_STRIDES_OFFSET = _DATA_OFFSET + 24
+DATA_OFFSET = object.__basicsize__
+_STRIDES_OFFSET = DATA_OFFSET + 24
 
 
 def _operation(emit: Callable[..., Any]) -> Callable[..., int]:
@@ -114,7 +114,7 @@ def data(array: int) -> int:
     An array reaches a driver as its `id`. That costs a small fraction of Numba's own unboxing, and
     one compile serves every layout, read-only or not.
     """
-    return load(array + _DATA_OFFSET)
+    return load(array + DATA_OFFSET)
 
 
 @helper

@@ -114,8 +114,7 @@ def _shares(call: Call, threads: int) -> int:
 
 def _chunk_steps(call: Call, method: Method, rows: int) -> int:
     """Long enough to pay for a pass over the input weights, and short enough to stay in cache."""
-    small = weight_count(call.spec) * call.spec.dtype.itemsize <= CACHE_BYTES // 2
-    tokens = 1024 if method == "blas" else 32 if small and not call.backward else 128
+    tokens = 1024 if method == "blas" else 128
     if call.T * rows <= 2 * tokens:
         return call.T  # one chunk needs no packed copy of W_ih, and no partial sums of gradients
     return max(1, min(call.T, tokens // rows))

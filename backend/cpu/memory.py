@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import memory
+from metalrnn.refimpl._native import DATA_OFFSET
 
 Bytes = NDArray[np.uint8]
 
@@ -16,11 +17,12 @@ _ALIGNMENT = 128
 _KEPT_BLOCKS, _KEPT_BYTES = 4, 64 << 20
 _LARGE_BYTES = 32 << 20  # malloc recycles smaller arrays itself
 _MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # a Python built on an old Linux lacks Linux's number
+_word_at = ctypes.c_size_t.from_address
 
 
 def _aligned_bytes(size: int) -> Bytes:
     raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _ALIGNMENT  # the quickest way
+    start = -_word_at(id(raw) + DATA_OFFSET).value % _ALIGNMENT  # the quickest way to its address
     return raw[start : start + size]
 
 

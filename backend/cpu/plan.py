@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     keeps_packed: bool  # if so, the first stage is needed only once
     stages: tuple[Any, ...]  # compiled drivers
     workers: int
+    crowded: bool  # whether the thread count is above the number of cores
     seconds: float  # roughly, on one core
 
 
@@ -106,6 +107,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
         keeps_packed=keeps_packed,
         stages=tuple(map(machine.driver, stages)),
         workers=job.workers,
+        crowded=threads > cores,
         seconds=call.seconds,
     )
 

@@ -19,11 +19,14 @@ from metalrnn.refimpl._jit import callback
 from metalrnn.refimpl._job import LINE
 
 
-def run(entry: Any, address: int, workers: int) -> None:
-    """Run a compiled callback on up to `workers` threads, this one among them, without the GIL."""
+def run(entry: Any, address: int, workers: int, crowded: bool) -> None:
+    """Run a compiled callback on up to `workers` threads, this one among them, without the GIL.
+
+    `crowded` says that the thread count is above the number of cores.
+    """
     team = threads.host_team()
     # OpenMP waits for every one of its threads, even for those that have no core.
-    if team and team.parallel and not team.forked and workers <= team.count() <= threads.cores():
+    if team and team.parallel and not team.forked and not crowded and workers <= team.count():
         team.parallel(entry.address, address, team.count(), 0)  # another size would respawn them
     else:
         _own.run(entry.address, address, workers - 1)

@@ -195,4 +195,4 @@ def _run_stages(job: Plan, stages: Sequence[Any], scratch: Block, *in_use: objec
         if job.workers == 1:
             stage.ctypes(scratch.address)
         else:
-            pool.run(stage, scratch.address, job.workers)
+            pool.run(stage, scratch.address, job.workers, job.crowded)

@@ -72,6 +72,23 @@ def test_sizes_past_a_chunk_and_a_depth_block_on_any_thread_count(T, B, I, H, th
     check_against_reference(mr.LSTM(I, H, device="cpu", seed=0), T, B)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        LayerSpec("lstm", 150, 67, 0, 1, True, np.dtype("f4")),
+        LayerSpec("lstm", 128, 130, 64, 2, False, np.dtype("f4")),
+        LayerSpec("gru", 7, 100, 0, 2, True, np.dtype("f8")),
+    ],
+    ids=["lstm", "projected", "gru"],
+)
+def test_a_call_of_one_chunk_on_unfrozen_weights(spec, threads, many_cores):
+    """It packs W_ih piecemeal, and writes most of the weights' gradients in place."""
+    mr.set_num_threads(threads)
+    spoil_scratch()
+    assert selfcheck.layer_failure(registry.get("cpu"), spec, T=50, B=3) is None
+
+
 @pytest.mark.parametrize(("vector_bytes", "tile_vectors"), [(16, 2), (32, 2), (64, 4)])
 def test_every_vector_width_is_right(vector_bytes, tile_vectors, monkeypatch, request, rng):
     monkeypatch.setattr(machine, "target", lambda size: Target(size, vector_bytes, tile_vectors))

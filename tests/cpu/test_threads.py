@@ -58,7 +58,7 @@ def test_bits_do_not_depend_on_which_threads_turn_up(shape, module, many_cores, 
     monkeypatch.setattr(threads, "cores", lambda: 1)
     assert_same_bits(run(module, **case), want)
 
-    def one_after_another(entry, address, workers):
+    def one_after_another(entry, address, workers, crowded):
         """The first does it all, and the others come when it is over."""
         for _ in range(workers):
             entry.ctypes(address)
