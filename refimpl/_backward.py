@@ -160,9 +160,8 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
         while next_task(job, me, job.hr.panels if me.live else 0, 0):
             _, unit, units = backward_panel(job, job.hr, me.direction, me.task)
             tile = (me.tile, SAVED * job.vector_bytes)
-            _multiply_back(
-                job, me, job.hr, me.task, tile, (me.chunk_row, me.chunk_row + me.live), NOTHING
-            )
+            rows = (me.chunk_row, me.chunk_row + me.live)
+            _multiply_back(job, me, job.hr, me.task, tile, rows, NOTHING)
             _differentiate(job, me, unit, units, tile, (job.zeros, 0))
         later_rows = me.live
         me.chunk_row += me.live
@@ -235,6 +234,8 @@ def _multiply_unpacked(job: Job, me: Worker, task: int, rows: int) -> Span:
     part = DEPTH_BLOCK * row // max(high - low, 1)  # of the next block, to fetch with each panel
     start, end = ih.depth, 0
     for first in range(0, ih.gates * job.H, DEPTH_BLOCK):
+        if cancelled(job):  # with many rows, this task is a long one
+            break
         depth, block = min(DEPTH_BLOCK, ih.gates * job.H - first), weights + first * row
         grads = (me.lane + ih.grads + first * size, ih.grads_row)
         for panel in range(low, high):

@@ -31,7 +31,7 @@ def _multiply_block(
     left: Rows,  # (rows, depth)
     right: Rows,  # (depth, vectors)
     shape: Shape,  # rows, vectors (a panel's at most), depth
-    ahead: Region,  # to prefetch, a little in each tile
+    ahead: Region,  # to prefetch, a little in each tile. The tiles take its pieces in turn.
 ) -> None:
     """out = addend + left @ right."""
     rows, vectors, depth = shape
