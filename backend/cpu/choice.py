@@ -18,6 +18,8 @@ SERIAL_SECONDS = 30e-6  # less work than this does not pay for a second thread
 _FEW_ROWS = 6  # with fewer, a product takes as long: it waits for its weights
 _MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
 _IN_PLACE_TOKENS = 16  # with more, packing pays for itself; backward, with twice as many
+_CHUNK_TOKENS = 128
+_MOST_TURNS = 8  # each share has its own sums of the weights' gradients
 _BLAS_TOKENS, _BLAS_WEIGHTS = 256, 1 << 16  # the smallest product that counts as large
 
 
@@ -109,12 +111,17 @@ def _shares(call: Call, threads: int) -> int:
         fewest_rows = 2  # a step is too short to split by units
     elif recurrent <= CACHE_BYTES * 3 // 4:
         fewest_rows = 8
-    return max(1, min(threads // call.spec.directions, call.B // fewest_rows))
+    shares = max(1, min(threads // call.spec.directions, call.B // fewest_rows))
+    small = weight_count(call.spec) * call.spec.dtype.itemsize <= CACHE_BYTES // 6
+    if call.backward and small and call.B // shares > _CHUNK_TOKENS:
+        # Even one step would overflow a chunk, so each thread takes several shares in turn.
+        return shares * min(2 * call.B // (shares * _CHUNK_TOKENS), _MOST_TURNS)
+    return shares
 
 
 def _chunk_steps(call: Call, method: Method, rows: int) -> int:
     """Long enough to pay for a pass over the input weights, and short enough to stay in cache."""
-    tokens = 1024 if method == "blas" else 128
+    tokens = 1024 if method == "blas" else _CHUNK_TOKENS
     if call.T * rows <= 2 * tokens:
         return call.T  # one chunk needs no packed copy of W_ih, and no partial sums of gradients
     return max(1, min(call.T, tokens // rows))

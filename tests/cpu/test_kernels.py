@@ -65,7 +65,8 @@ def test_each_kernel_is_right_on_spoiled_scratch(way, kind, dtype, rng):
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 8])
 @pytest.mark.parametrize(
-    ("T", "B", "I", "H"), [(40, 1, 300, 130), (9, 50, 7, 33), (5, 29, 210, 260), (2, 203, 64, 16)]
+    ("T", "B", "I", "H"),
+    [(40, 1, 300, 130), (9, 50, 7, 33), (5, 29, 210, 260), (2, 203, 64, 16), (3, 701, 5, 18)],
 )
 def test_sizes_past_a_chunk_and_a_depth_block_on_any_thread_count(T, B, I, H, threads, many_cores):
     mr.set_num_threads(threads)
