@@ -12,7 +12,8 @@ enum {
 };
 
 // Threads stand MR_ACROSS to a row. Each owns blocks of 4 x 4 results, spread evenly over the tile
-// so that neighbours read neighbouring quads of a panel.
+// so that neighbours read neighbouring quads of a panel. They fill two rows at a time, column by
+// column: then any four in turn read just two quads of each panel, which can be broadcast.
 enum {
     DOWN = MR_THREADS / MR_ACROSS,
     OWN_ROWS = MR_TILE_M / DOWN,
@@ -26,12 +27,12 @@ struct Sums {
 
 // Where in the tile a thread's quad i lies.
 inline uint row_of_sum(uint i, uint tid) {
-    const uint row = i / OWN_QUADS;
-    return (row / 4 * DOWN + tid / MR_ACROSS) * 4 + row % 4;
+    const uint row = i / OWN_QUADS, down = tid / (2 * MR_ACROSS) * 2 + tid % 2;
+    return (row / 4 * DOWN + down) * 4 + row % 4;
 }
 
 inline uint column_of_sum(uint i, uint tid) {
-    return (i % OWN_QUADS * MR_ACROSS + tid % MR_ACROSS) * 4;
+    return (i % OWN_QUADS * MR_ACROSS + tid / 2 % MR_ACROSS) * 4;
 }
 
 inline Sums zero_sums() {
