@@ -50,9 +50,15 @@ _AXES = {
 class Plan:
     """A module's options, for tensors of one type on one torch device."""
 
-    def __init__(self, options: Options, dtype: torch.dtype, home: torch.device) -> None:
+    def __init__(
+        self,
+        options: Options,
+        dtype: torch.dtype,
+        home: torch.device,
+        place: _places.Place | None = None,
+    ) -> None:
         self.options, self.dtype, self.home = options, dtype, home
-        self.place = _places.find(options.backend, home)
+        self.place = place or _places.find(options.backend, home)
         self.device = self.place.device
         if not dtype.is_floating_point or _places.DTYPES.get(dtype) not in self.device.dtypes:
             raise TypeError(

@@ -50,7 +50,7 @@ class Place:
         raise NotImplementedError
 
     def shares(self, tensor: Tensor) -> bool:
-        """Whether `array` takes the tensor's memory as it is, where `views_addresses`."""
+        """Whether `array` takes the tensor's memory as it is, where it takes any."""
         return not tensor.is_neg()
 
     def lengths(self, values: NDArray[np.int32]) -> Array:

@@ -17,8 +17,10 @@ from torch.autograd import forward_ad
 from metalrnn._network import NO_STEPS
 from metalrnn.backend.protocol import Array, State
 from metalrnn.torch import _autograd, _engine
-from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options
+from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options, result_count
 from metalrnn.torch._engine import REMEMBERED, Plan
+from metalrnn.torch._replay import Player
+from metalrnn.torch._resident import Resident
 
 # What `Options` is made from. A cell lacks some.
 _SETTINGS = (
@@ -28,14 +30,18 @@ _SETTINGS = (
 _address = Tensor.data_ptr
 
 
-class _Passes:
+def _guard(inputs: Inputs) -> Any:
+    tensors = [tensor for tensor in inputs if tensor is not None]
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+class _HostPasses:
     """A plan's passes, unchecked, on tensors laid out as in one call. It holds none of them."""
 
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
-        x, h, c = inputs[:3]
-        weights, tensors = inputs[FIRST_WEIGHT:], [t for t in inputs if t is not None]
+        (x, h, c), weights = inputs[:3], inputs[FIRST_WEIGHT:]
         self.options, self._plan, self._run = plan.options, plan, plan.place.run
-        self._guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guard = _guard(inputs)
         self._addresses, self._network = tuple(map(_address, weights)), plan.bind(list(weights))
         arrays = plan.sequence(x), *plan.state(h, c)
         self._views: list[Any] = [None if a is None else plan.place.mover(a) for a in arrays]
@@ -45,7 +51,7 @@ class _Passes:
         alike = self._guard.check(x, *state, *weights)
         return alike and tuple(map(_address, weights)) == self._addresses
 
-    def infer(self, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    def infer(self, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
         y, final = self._run(self._inference, *self._arrays(x, state))
         return self._plan.results(y, final)
 
@@ -69,6 +75,42 @@ class _Passes:
         return view_x(x), State(view_h and view_h(state[0]), view_c and view_c(state[1]))
 
 
+class _GpuPasses:
+    """The same for tensors on a GPU, where passes are replayed."""
+
+    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+        self.options, self._plan, self._player = plan.options, plan, Player(plan)
+        self._guard, self._count = _guard(inputs), len(inputs)
+        self._nones = tuple(part for part in inputs[1:FIRST_WEIGHT] if part is None)
+
+    def fit(self, x: Any, state: Sequence[Any], weights: Sequence[Any]) -> bool:
+        return self._guard.check(x, *state, *weights)  # type: ignore[no-any-return]
+
+    def infer(self, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        return self.forward((x, *state, *self._nones, *weights), False)[0]
+
+    def forward(self, inputs: Inputs, keep: bool) -> tuple[list[Tensor], list[Tensor]]:
+        def work(plan: Plan, tensors: Inputs) -> list[Tensor]:
+            results, kept = plan.forward(tensors, keep)
+            return results + kept
+
+        outputs, count = self._player.run(work, inputs, keep), result_count(self.options)
+        return outputs[:count], outputs[count:]
+
+    def backward(
+        self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
+    ) -> list[Tensor]:
+        def work(plan: Plan, tensors: Inputs) -> list[Tensor]:
+            start, end = self._count, self._count + len(kept)
+            return plan.backward(tensors[:start], tensors[start:end], tensors[end:], needed)
+
+        others = *kept, *grads
+        if not self._guard.check(*[tensor for tensor in inputs if tensor is not None]):
+            return self._plan.backward(inputs, kept, grads, needed)
+        layouts = [None if t is None else (t.stride(), t.is_neg()) for t in others]
+        return self._player.run(work, (*inputs, *others), (*needed, *layouts))
+
+
 class _Repeat:
     """A call without its values. It holds no tensor, and no reference to the module."""
 
@@ -83,7 +125,8 @@ class _Repeat:
         self._state_count = (h is not None) + (c is not None)
         self._nones = (None,) * (FIRST_WEIGHT - 1 - self._state_count)
         self._grad_enabled, self._recorded = is_grad_enabled(), _autograd.wants_gradient(inputs)
-        self._passes = _Passes(plan, inputs)
+        on_gpu = isinstance(plan.place, Resident)
+        self._passes = _GpuPasses(plan, inputs) if on_gpu else _HostPasses(plan, inputs)
 
     def serve(self, attributes: dict[str, Any], x: Any, hx: Any) -> Sequence[Tensor] | None:
         parameters = attributes["_parameters"]
@@ -109,7 +152,7 @@ class _Repeat:
             return None
         if self._recorded:
             return _autograd.record(self._passes, x, *state, *self._nones, *weights)
-        return self._passes.infer(x, state)
+        return self._passes.infer(x, state, weights)
 
 
 # By the id of the module. A repeat checks all that it depends on, so a reused id does no harm.
@@ -137,7 +180,8 @@ def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inpu
     if not is_new and _is_read_in_place(module, names, inputs):
         plan = _engine.plan(options, x.dtype, x.device)
         given = [tensor for tensor in inputs[:3] if tensor is not None]
-        if plan.place.views_addresses and all(map(plan.place.shares, given)):
+        in_place = plan.place.views_addresses or isinstance(plan.place, Resident)
+        if in_place and all(map(plan.place.shares, given)):
             _repeats[key] = _Repeat(module, names, plan, inputs)
             _last_shapes.pop(key, None)  # if calls keep missing, not each one pays for a new repeat
 

@@ -24,9 +24,15 @@ class Block:
 
     __slots__ = ("address", "layout", "tensor")
 
-    def __init__(self, tensor: Any, address: int = 0, layout: Layout | None = None) -> None:
+    def __init__(self, tensor: Any, address: int = 0) -> None:
         self.tensor, self.address = tensor, address
-        self.layout = layout  # the tensor's, if known
+        self.layout: Layout | None = None  # the tensor's, if known
+
+
+def new_block(shape: tuple[int, ...], strides: tuple[int, ...], home: torch.device) -> Block:
+    # Torch parses these arguments faster than those of `empty`.
+    tensor = torch.empty_strided(shape, strides, dtype=torch.float32, device=home)
+    return Block(tensor, tensor.data_ptr())
 
 
 class TensorLauncher(Launcher, Protocol):
@@ -48,9 +54,9 @@ class _Device(GpuDevice):
         layout = self._layout(shape) if dtype == _FLOAT32 else None
         if layout is None:
             return super().empty(shape, dtype)
-        # Torch parses these arguments faster than those of `empty`.
-        tensor = torch.empty_strided(shape, layout.strides, dtype=torch.float32, device=self._home)
-        return GpuArray(Block(tensor, tensor.data_ptr(), layout), dtype, layout)
+        block = new_block(shape, layout.strides, self._home)
+        block.layout = layout
+        return GpuArray(block, dtype, layout)
 
     def _checked_layout(self, shape: tuple[int, ...]) -> Layout | None:
         """None for a shape with no elements."""
@@ -60,12 +66,12 @@ class _Device(GpuDevice):
 class Resident(Place):
     def __init__(self, launcher: TensorLauncher, home: torch.device) -> None:
         super().__init__(_Device(launcher, home), home)
-        self._adopt = launcher.adopt
+        self.adopt = launcher.adopt
 
     def array(self, tensor: Tensor) -> GpuArray:
         if not self.shares(tensor):
             tensor = tensor.resolve_neg().contiguous()
-        block, offset = self._adopt(tensor)
+        block, offset = self.adopt(tensor)
         layout = Layout(tuple(tensor.shape), tensor.stride(), offset)
         return GpuArray(block, DTYPES[tensor.dtype], layout)
 

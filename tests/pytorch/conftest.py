@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from metalrnn.torch import _engine, _mps, _places, _repeats
+from tests.pytorch.mps_lookalike import Mps
 from tests.pytorch.support import Target
 
 
@@ -15,6 +17,24 @@ def target(device):
     if device == "cpu" or (device == "cuda" and torch.cuda.is_available()):
         return Target(device, None)
     return Target("cpu", device)
+
+
+@pytest.fixture
+def mps(monkeypatch, tmp_path):
+    """Until the test ends, CPU tensors take the route of MPS tensors on a machine new to us."""
+    lookalike, places = Mps(), []
+
+    def find(backend, home):
+        if not places:
+            places.append(_mps.open_place(home, lookalike))
+        return places[0]
+
+    monkeypatch.setattr(_places, "find", find)
+    monkeypatch.setattr("metalrnn.backend.selfcheck.cache_dir", lambda topic: tmp_path)
+    monkeypatch.setattr(_repeats, "_repeats", {})
+    _engine.plan.cache_clear()
+    yield lookalike
+    _engine.plan.cache_clear()
 
 
 def pytest_collection_modifyitems(config, items):

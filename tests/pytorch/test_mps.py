@@ -11,26 +11,7 @@ import metalrnn as mr
 import metalrnn.torch as mt
 from metalrnn import refimpl
 from metalrnn.backend import preference
-from metalrnn.torch import _engine, _mps, _places
-from tests.pytorch.mps_lookalike import Mps
 from tests.pytorch.support import B, H, I, T, assert_tensors_close, observe, plain_call
-
-
-@pytest.fixture
-def mps(monkeypatch, tmp_path):
-    """Until the test ends, CPU tensors take the route of MPS tensors on a machine new to us."""
-    lookalike, places = Mps(), []
-
-    def find(backend, home):
-        if not places:
-            places.append(_mps.open_place(home, lookalike))
-        return places[0]
-
-    monkeypatch.setattr(_places, "find", find)
-    monkeypatch.setattr("metalrnn.backend.selfcheck.cache_dir", lambda topic: tmp_path)
-    _engine.plan.cache_clear()
-    yield lookalike
-    _engine.plan.cache_clear()
 
 
 def devices_that_match_torch(module, use):
@@ -72,7 +53,9 @@ def test_dropout_and_resets_give_the_cpus_results(mps):
     torch.manual_seed(4)
     weights = {name: weight.numpy() for name, weight in lstm.state_dict().items()}
     seed = int(torch.randint(2**62, ()))
-    want, _ = refimpl.lstm_forward(weights, x, resets=resets.numpy(), dropout=0.3, seed=seed)
+    want, _ = refimpl.lstm_forward(
+        weights, x.numpy(), resets=resets.numpy(), dropout=0.3, seed=seed
+    )
     assert_tensors_close(y, torch.from_numpy(want))
 
 
@@ -82,9 +65,11 @@ def test_the_pieces_of_a_long_job_go_in_separate_command_buffers(mps):
     assert max(mps.command_buffers) == 1
 
 
-def test_a_dropped_launch_raises_in_its_own_call_and_the_device_stays_usable(mps):
+@pytest.mark.parametrize("earlier_calls", [1, 3])
+def test_a_dropped_launch_raises_in_its_own_call_and_the_device_stays_usable(mps, earlier_calls):
     lstm, x = mt.LSTM(I, H), torch.randn(T, B, I)
-    want, _ = lstm(x)
+    for _ in range(earlier_calls):
+        want, _ = lstm(x)
     mps.drops = lambda name: name.startswith(("forward", "backward"))
     with pytest.raises(mr.DeviceError, match="forward.* did not finish on device 'mps'"):
         lstm(x)

@@ -1,0 +1,148 @@
+"""Repeated calls on a GPU replay a recording, which must serve only the calls that it fits."""
+
+import contextlib
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import metalrnn as mr
+import metalrnn.torch as mt
+from metalrnn.backend import preference
+from metalrnn.backend.gpu import recording
+from metalrnn.torch import _engine
+from tests.pytorch.support import B, H, I, T, assert_tensors_close, floats, observe, plain_call
+
+
+@pytest.fixture
+def home(gpu, request):
+    """Where tensors are read in place by shaders: on the emulator, CPU tensors act as MPS ones."""
+    if gpu == "cuda" and torch.cuda.is_available():
+        return "cuda"
+    request.getfixturevalue("mps")
+    return "cpu"
+
+
+def assert_matches_torch(module, use, home):
+    got = observe(mt.convert(copy.deepcopy(module)).to(home), use, home=home)
+    assert_tensors_close(got, observe(module.double(), use, torch.float64))
+
+
+def warmed(module, *arguments):
+    for _ in range(3):
+        floats(module(*arguments))[0].sum().backward()
+    module.zero_grad()
+    return module
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.LSTM(I, H, 2, proj_size=2, bidirectional=True, batch_first=True),
+        nn.GRU(I, H, 2, bias=False),
+        nn.LSTMCell(I, H),
+    ],
+    ids=str,
+)
+def test_each_call_has_its_own_results_and_gradients(module, home):
+    assert_matches_torch(module, lambda m, draw: [plain_call(m, draw) for _ in range(4)], home)
+
+
+def test_a_replay_plans_nothing_and_launches_what_the_first_call_did(home, monkeypatch):
+    def kernels():
+        with mr.profile() as profile:
+            lstm(x)[0].sum().backward()
+        return profile.kernels
+
+    lstm, x = mt.LSTM(I, H, 2, device=home), torch.randn(T, B, I, device=home)
+    mt.GRUCell(I, H, device=home)(x[0])  # the self-check's launches do not count
+    first = kernels()
+    warmed(lstm, x)
+    monkeypatch.setattr(_engine.Plan, "forward", None)
+    monkeypatch.setattr(_engine.Plan, "backward", None)
+    assert kernels() == first
+
+
+def test_every_alignment_of_input_and_weights(home):
+    @torch.no_grad()
+    def use(gru, draw):
+        outputs = []
+        for row in draw.constant(7, T * B * I + 1):
+            outputs.append(gru(row[1:].view(T, B, I)))
+        for skew in range(4):
+            gru.weight_hh_l0.data = draw.constant(3 * H * H + skew)[skew:].view(3 * H, H)
+            outputs.append(gru(row[1:].view(T, B, I)))
+        return outputs
+
+    assert_matches_torch(nn.GRU(I, H), use, home)
+
+
+def test_one_tensor_given_twice_and_then_two(home):
+    def use(cell, draw):
+        x, h, c = draw(B, I), draw(B, H), draw(B, H)
+        return warmed(cell, x, (h, h))(x, (h, c))
+
+    assert_matches_torch(nn.LSTMCell(I, H), use, home)
+
+
+def test_gradients_of_other_layouts_and_other_subsets(home):
+    def use(lstm, draw):
+        x, found = draw(T, B, I), []
+        warmed(lstm, x)
+        for output, grad, sources in [
+            (0, draw.constant(T, B, H), [x]),
+            (0, draw.constant(H, B, T).permute(2, 1, 0), [x]),
+            (0, draw.constant(T, B, H)._neg_view(), [x]),
+            (0, draw.constant(T, B, H), [lstm.weight_hh_l0]),
+            (1, draw.constant(1, B, H), [x]),
+            (2, draw.constant(1, B, H), [x]),
+        ]:
+            found += torch.autograd.grad(floats(lstm(x))[output], sources, grad)
+        return found
+
+    assert_matches_torch(nn.LSTM(I, H), use, home)
+
+
+@pytest.mark.parametrize("moved", ["inputs", "activations"])
+def test_saved_tensors_that_come_back_in_another_layout(moved, home):
+    def transposed(tensor):
+        is_input = tensor.shape[-1] <= 4 * H
+        if is_input != (moved == "inputs"):
+            return tensor
+        return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+    def use(lstm, draw):
+        x = draw(T, B, I)
+        for _ in range(3):
+            torch.autograd.backward(floats(results := lstm(x)), floats(results))
+        hooks = torch.autograd.graph.saved_tensors_hooks(transposed, lambda tensor: tensor)
+        with hooks if isinstance(lstm, mt.LSTM) else contextlib.nullcontext():
+            return lstm(x)
+
+    assert_matches_torch(nn.LSTM(I, H), use, home)
+
+
+def test_a_preference_is_followed(home):
+    x = torch.randn(T, B, I, device=home)
+    lstm = warmed(mt.LSTM(I, H, device=home), x)
+    with mr.profile() as whole:
+        want = lstm(x)
+    with mr.profile() as cut, preference.preferring(preference.SHORT_LAUNCHES):
+        got = lstm(x)
+    assert cut.launches > whole.launches and torch.equal(got[0], want[0])
+
+
+def test_a_pass_with_too_many_launches_to_record(home, monkeypatch):
+    monkeypatch.setattr(recording, "MAX_LAUNCHES", 3)
+    assert_matches_torch(nn.GRU(I, H), lambda m, d: [plain_call(m, d) for _ in range(3)], home)
+
+
+def test_a_recording_keeps_no_tensor_alive(home):
+    x = torch.ones(T, B, I, device=home)
+    lstm = warmed(mt.LSTM(I, H, device=home), x)
+    things = x.untyped_storage(), lstm.weight_hh_l0.untyped_storage(), lstm(x)[0].untyped_storage()
+    references = [*map(weakref.ref, things)]
+    del x, lstm, things
+    assert not any(reference() is not None for reference in references)
