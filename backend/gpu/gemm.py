@@ -40,7 +40,7 @@ TILES = [
     Tile(64, 64, 16, 128, 16, "simdgroup", 0.8),
 ]
 _LARGE = Tile(64, 128, 16, 128, 16, "scalar", 0.72, side_by_side=3)
-_LARGE_FOR_GRADIENTS = Tile(128, 128, 8, 256, 16, "scalar", 0.73, side_by_side=2)
+_LARGE_FOR_GRADIENTS = Tile(128, 64, 16, 128, 8, "scalar", 0.73, side_by_side=3)
 
 
 class Gemm(NamedTuple):
