@@ -6,10 +6,9 @@ from metalrnn.refimpl._jit import helper
 from metalrnn.refimpl._job import Job, Worker
 from metalrnn.refimpl._lane import Rows
 from metalrnn.refimpl._native import call, load, record_at, record_dtype
-from metalrnn.refimpl._simd_matrix import PANEL_VECTORS, TILE_ROWS
+from metalrnn.refimpl._simd_matrix import CACHE_LINE, PANEL_VECTORS, TILE_ROWS, TURN
 
 DEPTH_BLOCK = 128
-_CACHE_LINE = 64
 _AS_IS, _TRANSPOSED = ord("N"), ord("T")
 
 Shape = tuple[int, int, int]
@@ -36,31 +35,33 @@ def _multiply_block(
     """out = addend + left @ right."""
     rows, vectors, depth = shape
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    height, taller = rows // max(tiles, 1), rows % max(tiles, 1)  # 20 is 4 x 5, not 6 + 6 + 6 + 2
+    height = rows // max(tiles, 1)
+    taller = rows - height * tiles  # 20 is 4 x 5, not 6 + 6 + 6 + 2
     most = PANEL_VECTORS if rows <= 2 else job.tile_vectors
     piece, size, distance, pieces = ahead
-    prefetch_step = tiles_a_piece = 0
+    step, tiles_a_piece, fetched = 0, tiles * PANEL_VECTORS, 0
     if size and rows > TILE_ROWS // 2:  # lower tiles do not prefetch
-        tiles_a_piece = max(tiles * ((vectors + most - 1) // most) // pieces, 1)
-        turns = max(tiles_a_piece * depth, 1)
-        prefetch_step = min((size + turns - 1) // turns, _CACHE_LINE)
-    v = turn = 0
+        tiles_a_piece = max(tiles * (1 + (vectors > most)) // pieces, 1)
+        turns = max(tiles_a_piece * (depth // TURN), 1)
+        step = min((size + turns - 1) // turns, max(most * job.vector_bytes, CACHE_LINE))
+    v = 0
     while v < vectors:
-        width, column, r = min(most, vectors - v), v * job.vector_bytes, 0
-        for tile in range(tiles):
-            count = height + (tile < taller)
-            if turn == tiles_a_piece:
-                piece, pieces, turn = piece + distance, pieces - 1, 0
-            prefetch = (piece + turn * depth * prefetch_step, prefetch_step)
+        width, column, r, tile = min(most, vectors - v), v * job.vector_bytes, 0, 0
+        while tile < tiles:
+            if fetched == tiles_a_piece:
+                piece, pieces, fetched = piece + distance, pieces - 1, 0
+            own = height + (tile < taller)
+            count = min((taller if tile < taller else tiles) - tile, tiles_a_piece - fetched)
+            prefetch = (piece + fetched * (depth // TURN) * step, step)
             call(
-                load(job.routines.tiles + 8 * ((count - 1) * PANEL_VECTORS + width - 1)),
+                load(job.routines.tiles + 8 * ((own - 1) * PANEL_VECTORS + width - 1)),
                 (out[0] + r * out[1] + column, out[1]),
                 (addend[0] + r * addend[1] + column, addend[1]),
                 (left[0] + r * left[1], left[1]),
-                (right[0] + column, right[1], depth),
-                prefetch if prefetch_step and pieces > 0 else (job.zeros, 0),
+                (right[0] + column, right[1], depth, count),
+                prefetch if step and pieces > 0 else (job.zeros, 0),
             )
-            r, turn = r + count, turn + 1
+            r, tile, fetched = r + count * own, tile + count, fetched + count
         v += width
 
 
@@ -78,7 +79,7 @@ def multiply(
     """`_multiply_block`, on as much of `right` at a time as stays in the first-level cache."""
     rows, vectors, depth = shape
     blocks = max((depth + DEPTH_BLOCK // 2) // DEPTH_BLOCK, 1) if rows > TILE_ROWS else 1
-    block = (depth + blocks - 1) // blocks if blocks > 1 else depth
+    block = (depth + blocks * TURN - 1) // (blocks * TURN) * TURN if blocks > 1 else depth
     part = ahead[1] // blocks if blocks > 1 else ahead[1]
     for index in range(blocks):
         count, after = min(block, depth), right[0] + block * right[1]

@@ -8,6 +8,8 @@ from metalrnn.refimpl._simd import Code, Int, Routine, Sum, Target, Vector
 
 TILE_ROWS = 6
 PANEL_VECTORS = 4  # the width of a panel of packed weights: a vector for each gate of an LSTM
+TURN = 4  # terms between a tile's tests of its loop: a core's other thread needs the issue slots
+CACHE_LINE = 64
 _ROWS_AT_ONCE = 4  # of `dots`: hides the latency of an FMA, and reads the weights nearly in order
 
 
@@ -24,25 +26,37 @@ def tile(
     right: Int,  # (depth, vectors)
     right_row: Int,
     depth: Int,
+    count: Int,  # tiles, each below the last
     ahead: Int,  # memory that will be needed soon
-    ahead_step: Int,
+    ahead_step: Int,  # how much of it to fetch with each `TURN` of the depth
 ) -> None:
-    """out = addend + left @ right, with every sum in a register."""
-    size = code.vector_bytes
-    sums = [[Sum(code) for _ in range(vectors)] for _ in range(rows)]
-    starts = [left + left_row * r for r in range(rows)]
-    with code.loop(depth) as k:
-        if rows > TILE_ROWS // 2:  # lower tiles have no load slot to spare
-            code.prefetch(ahead + k * ahead_step)
-        weights = [code.load(right + k * right_row + v * size) for v in range(vectors)]
-        for start, row in zip(starts, sums, strict=True):
-            element = code.broadcast(start + k * code.itemsize)
-            for weight, total in zip(weights, row, strict=True):
-                total.add(element * weight)
-    for r, row in enumerate(sums):
-        for v, total in enumerate(row):
-            result = total.total() + code.load(addend + addend_row * r + v * size)
-            code.store(out + out_row * r + v * size, result)
+    """out = addend + left @ right, with every sum of a tile in a register."""
+    size, turns = code.vector_bytes, depth // TURN
+    # Lower tiles have no load slot to spare.
+    prefetches = max(vectors * size // CACHE_LINE, 1) if rows > TILE_ROWS // 2 else 0
+    with code.loop(count) as index:
+        sums = [[Sum(code) for _ in range(vectors)] for _ in range(rows)]
+        top = index * rows
+        starts = [left + left_row * (top + r) for r in range(rows)]
+
+        def add_terms(k: Int) -> None:
+            weights = [code.load(right + k * right_row + v * size) for v in range(vectors)]
+            for start, row in zip(starts, sums, strict=True):
+                element = code.broadcast(start + k * code.itemsize)
+                for weight, total in zip(weights, row, strict=True):
+                    total.add(element * weight)
+
+        with code.loop(turns) as turn:
+            for line in range(prefetches):
+                code.prefetch(ahead + (index * turns + turn) * ahead_step + line * CACHE_LINE)
+            for k in range(TURN):
+                add_terms(turn * TURN + k)
+        with code.loop(depth - turns * TURN) as k:
+            add_terms(turns * TURN + k)
+        for r, row in enumerate(sums):
+            for v, total in enumerate(row):
+                result = total.total() + code.load(addend + addend_row * (top + r) + v * size)
+                code.store(out + out_row * (top + r) + v * size, result)
 
 
 def dots(
