@@ -12,7 +12,6 @@ from metalrnn._weights import Parameters
 from metalrnn.backend.protocol import Device, LayerSpec, State, Steps
 
 _STATE_AXES = {True: "(layers * directions, batch, size)", False: "(layers * directions, size)"}
-_DENSE = Steps(None, None)
 
 
 @dataclass(frozen=True)
@@ -62,17 +61,15 @@ class Caller:
         self.home = _placement.home(device, self.dtype)
         if device != "auto":
             self._place(None, 1, 1, training=False)  # refuses weights that are too large
-        # The signature and the device of the last call whose arrays needed no carrying.
-        self._direct: tuple[list[Any], Device] | None = None
 
     def infer(
         self, parameters: Parameters, x: Any, h0: Any, c0: Any, lengths: Any, resets: Any
     ) -> tuple[Operand, Operand, Operand]:
         """y, h and c. A stream repeats one call, and checking it would cost more than its work."""
-        direct = self._direct
-        if direct and lengths is None and resets is None and _signature(x, h0, c0) == direct[0]:
-            y, final, _ = parameters.on(direct[1]).forward(x, State(h0, c0), _DENSE, None, False)
-            return y, final.h, final.c
+        signature, run = parameters.direct
+        if lengths is None and resets is None and _signature(x, h0, c0) == signature:
+            y, (h, c) = run(x, State(h0, c0))
+            return y, h, c
         return self.forward(parameters, x, h0, c0, lengths, resets, None, keep=False)[:3]
 
     def forward(
@@ -100,9 +97,9 @@ class Caller:
         steps = operands.steps(lengths, resets, x, axes)
         inputs = operands.take(x, axes.sequence_in, keep)
         initial = State(*(operands.take(part, axes.state_in, keep) for part in (h0, c0)))
-        if inputs is x and initial.h is h0 and initial.c is c0:
-            self._direct = _signature(x, h0, c0), device
         network = parameters.on(device)
+        if inputs is x and initial.h is h0 and initial.c is c0 and T and B:
+            parameters.direct = _signature(x, h0, c0), network.inference(T, B)
         y, final, saved = network.forward(inputs, initial, steps, dropout, keep)
         return (
             operands.give(y, axes.sequence_out, shapes.y),
@@ -171,8 +168,11 @@ def _checked(name: str, value: Any, shape: tuple[Any, ...], axes: str) -> Operan
     return _operands.shaped(name, _operands.floats(name, value), shape, axes)
 
 
-def _signature(*arrays: Any) -> list[Any]:
+def _signature(x: Any, h: Any, c: Any) -> tuple[Any, ...]:
     """All that checking and carrying look at in NumPy arrays. Anything else gives its type."""
-    return [
-        (a.shape, a.dtype, a.flags.aligned) if type(a) is np.ndarray else type(a) for a in arrays
-    ]
+    # Spelled out, since a loop here would be a twentieth of a streaming step.
+    return (
+        (x.shape, x.dtype, x.flags.aligned) if type(x) is np.ndarray else type(x),
+        (h.shape, h.dtype, h.flags.aligned) if type(h) is np.ndarray else type(h),
+        (c.shape, c.dtype, c.flags.aligned) if type(c) is np.ndarray else type(c),
+    )

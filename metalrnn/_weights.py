@@ -24,6 +24,8 @@ class Parameters:
         self.specs = specs
         self.arrays = arrays
         self._networks: dict[Device, Network] = {}
+        # The signature of the last call whose arrays needed no carrying, and a way to repeat it.
+        self.direct: tuple[Any, Any] = None, None
 
     def on(self, device: Device) -> Network:
         """The network on a device, sent there on first use."""
