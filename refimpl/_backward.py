@@ -22,7 +22,6 @@ from metalrnn.refimpl._lane import (
 from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._pack import backward_panel, copy_padded, vectors_in
 from metalrnn.refimpl._product import (
-    DEPTH_BLOCK,
     NOTHING,
     Region,
     multiply,
@@ -231,19 +230,21 @@ def _multiply_unpacked(job: Job, me: Worker, task: int, rows: int) -> Span:
     ih, size = job.ih, job.itemsize
     low, high = share(ih.panels, job.slots, task)
     weights, row = data(weight_array(job, me.direction, ih.weight)), ih.depth * size
-    part = DEPTH_BLOCK * row // max(high - low, 1)  # of the next block, to fetch with each panel
+    part = (
+        job.depth_block * row // max(high - low, 1)
+    )  # of the next block, to fetch with each panel
     start, end = ih.depth, 0
-    for first in range(0, ih.gates * job.H, DEPTH_BLOCK):
+    for first in range(0, ih.gates * job.H, job.depth_block):
         if cancelled(job):  # with many rows, this task is a long one
             break
-        depth, block = min(DEPTH_BLOCK, ih.gates * job.H - first), weights + first * row
+        depth, block = min(job.depth_block, ih.gates * job.H - first), weights + first * row
         grads = (me.lane + ih.grads + first * size, ih.grads_row)
         for panel in range(low, high):
             (_, packed_row), column, columns = backward_panel(job, ih, me.direction, panel)
             packed, shape = (me.panel, packed_row), (rows, vectors_in(job, columns), depth)
             copy_padded(job, packed, (block + column * size, row), depth, columns)
             out = (me.lane + job.from_x + column * size, job.from_x_row)
-            ahead = region(block + DEPTH_BLOCK * row + (panel - low) * part, part)
+            ahead = region(block + job.depth_block * row + (panel - low) * part, part)
             multiply(job, out, out if first else (job.zeros, 0), grads, packed, shape, ahead, 0)
             start, end = min(start, column), column + columns
     return start, max(start, end)

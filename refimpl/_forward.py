@@ -16,7 +16,6 @@ from metalrnn.refimpl._lane import (
 from metalrnn.refimpl._native import call, data, stride
 from metalrnn.refimpl._pack import forward_panel, transpose_into_panel, vectors_in
 from metalrnn.refimpl._product import (
-    DEPTH_BLOCK,
     NOTHING,
     Region,
     multiply,
@@ -53,6 +52,8 @@ def forward(address: int) -> None:
         close_lane(job, me)
         while next_task(job, me, 1, 0):
             _store_state(job, me)
+    if job.workers == 1:  # a stream runs the same job again
+        job.flipped ^= job.T & 1
 
 
 @helper
@@ -101,7 +102,7 @@ def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
         if not me.live:
             continue
         # Every other step goes backwards, to start with the weights that are still in the cache.
-        backwards = step & 1
+        backwards = (step & 1) ^ job.flipped
         while next_task(job, me, job.step_tasks, backwards):
             low, high = share(job.hh.panels, job.step_tasks, me.task)
             _multiply_blocks(job, me, low, high, chunk_rows)
@@ -149,7 +150,7 @@ def _multiply_blocks(job: Job, me: Worker, low: int, high: int, chunk_rows: int)
     """W_hh h + b_hh for some blocks of units. A chunk's first step also does its W_ih x + b_ih."""
     x, h = (me.lane + job.ih.inputs, job.ih.inputs_row), (_h(job, me, me.step), job.h_row)
     with_inputs = me.chunk_row == 0 and job.method != BLAS
-    block, way = (high - 1, -1) if me.step & 1 else (low, 1)
+    block, way = (high - 1, -1) if (me.step & 1) ^ job.flipped else (low, 1)
     while low <= block < high:
         panel, unit, _ = forward_panel(job, job.hh, me.direction, block)
         if with_inputs:
@@ -201,7 +202,7 @@ def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
 
 @helper
 def _start_of(job: Job, panel: int) -> Region:
-    return region(panel, job.streaming * DEPTH_BLOCK * PANEL_VECTORS * job.vector_bytes)
+    return region(panel, job.streaming * job.depth_block * PANEL_VECTORS * job.vector_bytes)
 
 
 @helper

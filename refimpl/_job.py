@@ -81,12 +81,14 @@ class Job:
     vector_bytes: int
     vector_size: int
     tile_vectors: int
+    grain: int  # backward panels are a multiple of this many vectors wide, so as to fill tiles
     zeros: int  # the address of a panel's row of zeros
     one: int  # the address of a one
 
     # The plan.
     method: int = PACKED
     streaming: int = 0  # whether the weights are too large to stay in a core's cache
+    depth_block: int = 0  # the rows of a panel that are multiplied at a time
     chunk_steps: int = 0
     fold_chunks: int = 0  # `sums` is moved to `totals` after this many chunks; 0 for never
     finishes_sums: int = 0  # whether a lane's last chunk writes the weights' gradients itself
@@ -95,6 +97,7 @@ class Job:
     slots: int = 0  # workers that a lane's tasks are dealt to
     seats: int = 0  # workers that may join a lane
     step_tasks: int = 0
+    flipped: int = 0  # whether the first step takes its blocks of units backwards
 
     # From the start of the job.
     counter: int = 0  # numbers the workers, or the tasks of a stage that has no lanes

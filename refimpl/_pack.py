@@ -28,7 +28,9 @@ def forward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tuple
 @helper
 def backward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tuple[Rows, int, int]:
     """A panel, its first column and its number of columns."""
-    first, end = share(vectors_in(job, matrix.depth), matrix.panels, panel)
+    vectors = vectors_in(job, matrix.depth)
+    first, end = share((vectors + job.grain - 1) // job.grain, matrix.panels, panel)
+    first, end = first * job.grain, min(end * job.grain, vectors)
     column = first * job.vector_size
     columns = min(end * job.vector_size, matrix.depth) - column
     if job.method == IN_PLACE and end * job.vector_size <= matrix.depth:  # no tile reads past it

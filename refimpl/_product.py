@@ -8,7 +8,6 @@ from metalrnn.refimpl._lane import Rows
 from metalrnn.refimpl._native import call, load, record_at, record_dtype
 from metalrnn.refimpl._simd_matrix import CACHE_LINE, PANEL_VECTORS, TILE_ROWS, TURN
 
-DEPTH_BLOCK = 128
 _AS_IS, _TRANSPOSED = ord("N"), ord("T")
 
 Shape = tuple[int, int, int]
@@ -37,7 +36,7 @@ def _multiply_block(
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     height = rows // max(tiles, 1)
     taller = rows - height * tiles  # 20 is 4 x 5, not 6 + 6 + 6 + 2
-    most = PANEL_VECTORS if rows <= 2 else job.tile_vectors
+    most = job.tile_vectors
     piece, size, distance, pieces = ahead
     step, tiles_a_piece, fetched = 0, tiles * PANEL_VECTORS, 0
     if size and rows > TILE_ROWS // 2:  # lower tiles do not prefetch
@@ -76,9 +75,13 @@ def multiply(
     ahead: Region,
     far: int,  # whether `right` is outside the cache. Its blocks are then fetched before `ahead`.
 ) -> None:
-    """`_multiply_block`, on as much of `right` at a time as stays in the first-level cache."""
+    """`_multiply_block`, on a block of `right` at a time, which all its tiles share."""
     rows, vectors, depth = shape
-    blocks = max((depth + DEPTH_BLOCK // 2) // DEPTH_BLOCK, 1) if rows > TILE_ROWS else 1
+    if 0 < rows <= 2:  # one tile, so short that it would feel the planning
+        tile = load(job.routines.tiles + 8 * ((rows - 1) * PANEL_VECTORS + vectors - 1))
+        call(tile, out, addend, left, right, depth, 1, job.zeros, 0)
+        return
+    blocks = max((depth + job.depth_block // 2) // job.depth_block, 1) if rows > TILE_ROWS else 1
     block = (depth + blocks * TURN - 1) // (blocks * TURN) * TURN if blocks > 1 else depth
     part = ahead[1] // blocks if blocks > 1 else ahead[1]
     for index in range(blocks):

@@ -78,6 +78,7 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
     step = 2 * weight_count(spec, call.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS
     seats, lanes = max(1, int(step / _MEMBER_SECONDS)), spec.directions * shares
     threads = min(threads, lanes * seats)
+    seats += step >= _MEMBER_SECONDS  # a thread that has finished its own lane is there anyway
     workers = min(threads, cores)  # more could only take turns; the shares, and so the bits, stay
     usual: Split = "serial" if threads == 1 else "rows" if threads <= lanes else "units"
 

@@ -16,10 +16,9 @@ from metalrnn.refimpl._forward import forward
 from metalrnn.refimpl._job import JOB_BYTES, LINE, Job, Matrix
 from metalrnn.refimpl._native import record_dtype
 from metalrnn.refimpl._pack import pack_backward, pack_forward
-from metalrnn.refimpl._product import DEPTH_BLOCK
 from metalrnn.refimpl._schedule import WORKER_RECORD_BYTES
 from metalrnn.refimpl._simd_cells import SAVED
-from metalrnn.refimpl._simd_matrix import PANEL_VECTORS
+from metalrnn.refimpl._simd_matrix import CACHE_LINE, PANEL_VECTORS
 from metalrnn.refimpl._weight_gradients import finish_gradients
 
 
@@ -31,7 +30,8 @@ CALL_FIELDS = field_offset("T")
 _GRADIENT_FIELDS = field_offset("grad_x")
 
 _METHODS = {"packed": _job.PACKED, "in_place": _job.IN_PLACE, "blas": _job.BLAS}
-_CACHE_LINE = 64
+_PAGE = 4096  # parts the threads' memory: a core fetches ahead as far as the end of a page
+_BLOCK_BYTES = 64 << 10  # of a panel. Shorter blocks cost more in starting and ending their tiles
 _TASK_ROWS = 48  # rows times blocks of units
 _PLAIN_CHUNKS = 64  # the most that are added one after another, if the call is short enough
 
@@ -75,7 +75,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     rows = _up(call.B, job.shares)
     lane, packed = _Space(), _Space()
     (_lay_out_backward if call.backward else _lay_out_forward)(job, call, rows, lane, packed)
-    job.lane_bytes, job.packed_bytes = lane.size, packed.size
+    job.lane_bytes, job.packed_bytes = lane.size + _PAGE, packed.size
 
     space, lanes = _Space(), job.directions * job.shares
     space.take(JOB_BYTES + 8 * 2 * job.directions * len(Weights._fields))
@@ -86,7 +86,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     tile_rows = rows * (job.chunk_steps if call.backward else _up(job.hh.panels, job.step_tasks))
     job.tile_bytes = _up(tile_rows * SAVED * job.vector_bytes, LINE) * LINE
     panel_bytes = _up(job.ih.late * job.ih.panel_bytes, LINE) * LINE
-    job.worker_bytes = WORKER_RECORD_BYTES + job.tile_bytes + panel_bytes
+    job.worker_bytes = WORKER_RECORD_BYTES + job.tile_bytes + panel_bytes + _PAGE
     job.worker_records = space.take(job.workers * job.worker_bytes)
     job.lanes = space.take(lanes * job.lane_bytes)
 
@@ -161,10 +161,12 @@ def _new_job(call: Call, choice: Choice) -> Job:
         vector_bytes=target.vector_bytes,
         vector_size=target.lanes,
         tile_vectors=target.tile_vectors,
+        grain=target.tile_vectors if target.tile_vectors < PANEL_VECTORS else 1,
         zeros=zeros,
         one=one,
         method=_METHODS[choice.method],
         streaming=weight_count(spec) * target.itemsize > slots * CACHE_BYTES,
+        depth_block=_BLOCK_BYTES // (PANEL_VECTORS * target.vector_bytes),
         chunk_steps=choice.chunk_steps,
         shares=choice.shares,
         workers=choice.workers,
@@ -184,7 +186,7 @@ def _matrices(spec: LayerSpec) -> tuple[Matrix, Matrix, Matrix]:
 
 def _row(job: Job, size: int) -> int:
     """An odd number of whole cache lines, so that a column does not crowd into a few cache sets."""
-    return (_up(size * job.itemsize, _CACHE_LINE) | 1) * _CACHE_LINE
+    return (_up(size * job.itemsize, CACHE_LINE) | 1) * CACHE_LINE
 
 
 def _lay_out_forward(job: Job, call: Call, rows: int, lane: _Space, packed: _Space) -> None:
@@ -219,7 +221,7 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Sp
     job.h, job.memory = lane.take(rows * job.h_row), lane.take(rows * job.memory_row)
     job.transposed_row = _row(job, tokens)
     job.transposed = lane.take((max(job.ih.depth, job.H) + 1) * job.transposed_row)
-    job.ih.panel_bytes = DEPTH_BLOCK * PANEL_VECTORS * job.vector_bytes  # if it is packed late
+    job.ih.panel_bytes = job.depth_block * PANEL_VECTORS * job.vector_bytes  # if it is packed late
     if job.method == _job.BLAS or job.ih.late:
         job.from_x_row = _row(job, job.ih.depth)
         job.from_x = lane.take(tokens * job.from_x_row)
@@ -232,7 +234,8 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Sp
         matrix.grads = job.ih.grads if shared else lane.take(tokens * matrix.grads_row)
         if matrix is not job.ih or (call.grad_x and job.method != _job.BLAS):
             vectors = _up(matrix.depth, job.vector_size)
-            matrix.panels = min(vectors, _up(vectors, PANEL_VECTORS * job.slots) * job.slots)
+            grains = _up(vectors, job.grain)
+            matrix.panels = min(grains, _up(vectors, PANEL_VECTORS * job.slots) * job.slots)
             packed_rows = 0 if matrix.late else matrix.gates * matrix.units
             matrix.packed = packed.take(packed_rows * vectors * job.vector_bytes)
     _lay_out_sums(job, _up(call.T, job.chunk_steps), lane)
