@@ -14,12 +14,14 @@ from metalrnn.refimpl._lane import (
     zero_cut_rows,
 )
 from metalrnn.refimpl._native import call, data, stride
-from metalrnn.refimpl._pack import forward_panel, transpose_into_panel, vectors_in
+from metalrnn.refimpl._pack import forward_panel, strips, transpose_into_panel, vectors_in
 from metalrnn.refimpl._product import (
     NOTHING,
     Region,
     multiply,
     multiply_by_blas,
+    multiply_low,
+    part_of,
     region,
 )
 from metalrnn.refimpl._schedule import (
@@ -32,7 +34,7 @@ from metalrnn.refimpl._schedule import (
     share,
 )
 from metalrnn.refimpl._simd_cells import SAVED
-from metalrnn.refimpl._simd_matrix import PANEL_VECTORS
+from metalrnn.refimpl._simd_matrix import LOW_ROWS, PANEL_VECTORS
 
 
 def forward(address: int) -> None:
@@ -241,16 +243,33 @@ def _apply(
 ) -> None:
     """out (rows, gates, width) = left @ W.T + b, for one panel's units."""
     address, unit, width = forward_panel(job, matrix, me.direction, panel)
-    size, depth = job.itemsize, matrix.depth
-    if job.method != IN_PLACE:
-        if matrix.late:
-            address = me.panel
-            transpose_into_panel(job, matrix, me.direction, panel, address)
-        vectors, far = vectors_in(job, matrix.gates * width), 0 if matrix.late else job.streaming
-        row = vectors * job.vector_bytes
-        bias_row, packed = (address, 0), (address + row, row)
-        multiply(job, out, bias_row, left, packed, (rows, vectors, depth), ahead, far)
+    if job.method == IN_PLACE:
+        _apply_in_place(job, me, matrix, unit, width, out, left, rows)
         return
+    if matrix.late:
+        address = me.panel
+        transpose_into_panel(job, matrix, me.direction, panel, address)
+    vectors, far = vectors_in(job, matrix.gates * width), 0 if matrix.late else job.streaming
+    row, distance = strips(job, matrix, width)
+    bias, weights = (address, 0), (address + vectors * job.vector_bytes, row)
+    if rows <= LOW_ROWS:
+        multiply_low(job, out, bias, left, weights, distance, (rows, vectors, matrix.depth))
+    elif row == vectors * job.vector_bytes:
+        multiply(job, out, bias, left, weights, (rows, vectors, matrix.depth), ahead, far)
+    else:  # two strips, of which the first fetches the second if it is far
+        shape, second = (rows, job.tile_vectors, matrix.depth), (weights[0] + distance, row)
+        early, late = part_of(ahead, 0, ahead[1] >> 1), part_of(ahead, 1, ahead[1] >> 1)
+        if far:
+            early, late = region(second[0], distance), part_of(ahead, 0, min(ahead[1], distance))
+        multiply(job, out, bias, left, weights, shape, early, far)
+        multiply(job, (out[0] + row, out[1]), (address + row, 0), left, second, shape, late, far)
+
+
+@helper
+def _apply_in_place(
+    job: Job, me: Worker, matrix: Matrix, unit: int, width: int, out: Rows, left: Rows, rows: int
+) -> None:
+    size, depth = job.itemsize, matrix.depth
     weights = data(weight_array(job, me.direction, matrix.weight))
     biases = data(weight_array(job, me.direction, matrix.bias))
     for gate in range(matrix.gates):

@@ -28,8 +28,8 @@ class Matrix:
     units: int = 0
     depth: int = 0
 
-    # Packed, forward: (panels, 1 + depth, gates, panel_units), the bias first.
-    # Packed, backward: (panels, gates * units, an even share of the depth in whole vectors).
+    # Packed, forward: (panels, 1 + depth, gates, panel_units), the bias first; see `strips`.
+    # Packed, backward: (panels, gates * units, an even share of the depth in whole grains).
     packed: int = 0  # from the start of a direction's packed weights
     panels: int = 0
     panel_units: int = 0
@@ -81,6 +81,7 @@ class Job:
     vector_bytes: int
     vector_size: int
     tile_vectors: int
+    turn: int
     grain: int  # backward panels are a multiple of this many vectors wide, so as to fill tiles
     zeros: int  # the address of a panel's row of zeros
     one: int  # the address of a one

@@ -5,6 +5,7 @@ from metalrnn.refimpl._job import IN_PLACE, Job, Matrix, job_at
 from metalrnn.refimpl._lane import Rows, copy, weight_array, zero
 from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._schedule import next_number, share
+from metalrnn.refimpl._simd_matrix import PANEL_VECTORS
 
 _ROWS_A_TASK = 64
 
@@ -41,6 +42,18 @@ def backward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tupl
     return (address, (end - first) * job.vector_bytes), column, columns
 
 
+@helper
+def strips(job: Job, matrix: Matrix, width: int) -> tuple[int, int]:
+    """In a forward panel of `width` units: the bytes of a strip's row, and between two strips.
+
+    After its bias, a full panel of an LSTM is cut into strips that a tile can read in order.
+    """
+    strip = job.tile_vectors * job.vector_bytes
+    if matrix.gates == PANEL_VECTORS and width == job.vector_size:
+        return strip, matrix.depth * strip
+    return vectors_in(job, matrix.gates * width) * job.vector_bytes, strip
+
+
 def pack_forward(address: int) -> None:
     """A task is a panel."""
     job = job_at(address)
@@ -67,13 +80,15 @@ def transpose_into_panel(
     padded_rows = 1 + depth if matrix.gates * width < vectors * job.vector_size else 1
     zero(job, (address, row), padded_rows, vectors * job.vector_size)
     weights = data(weight_array(job, direction, matrix.weight))
+    strip_row, distance = strips(job, matrix, width)
     for gate in range(matrix.gates):
-        first, out = gate * matrix.units + unit, address + gate * width * size
+        first, column = gate * matrix.units + unit, gate * width * size
         if matrix.bias:
             bias = data(weight_array(job, direction, matrix.bias))
-            copy(job, (out, 0), (bias + first * size, 0), 1, width)
+            copy(job, (address + column, 0), (bias + first * size, 0), 1, width)
         source = (weights + first * depth * size, depth * size)
-        call(job.routines.transpose, out + row, row, source, width, depth)
+        out = address + row + column // strip_row * distance + column % strip_row
+        call(job.routines.transpose, out, strip_row, source, width, depth)
 
 
 def pack_backward(address: int) -> None:

@@ -6,7 +6,7 @@ from metalrnn.refimpl._jit import helper
 from metalrnn.refimpl._job import Job, Worker
 from metalrnn.refimpl._lane import Rows
 from metalrnn.refimpl._native import call, load, record_at, record_dtype
-from metalrnn.refimpl._simd_matrix import CACHE_LINE, PANEL_VECTORS, TILE_ROWS, TURN
+from metalrnn.refimpl._simd_matrix import CACHE_LINE, LOW_ROWS, PANEL_VECTORS, TILE_ROWS
 
 _AS_IS, _TRANSPOSED = ord("N"), ord("T")
 
@@ -19,6 +19,12 @@ NOTHING = (0, 0, 0, 0)
 @helper
 def region(address: int, size: int) -> Region:
     return address, size, 0, 1
+
+
+@helper
+def part_of(whole: Region, index: int, size: int) -> Region:
+    """The same part of each piece, where parts have `size` bytes."""
+    return whole[0] + index * size, size, whole[2], whole[3]
 
 
 @helper
@@ -37,12 +43,12 @@ def _multiply_block(
     height = rows // max(tiles, 1)
     taller = rows - height * tiles  # 20 is 4 x 5, not 6 + 6 + 6 + 2
     most = job.tile_vectors
-    piece, size, distance, pieces = ahead
+    (piece, size, distance, pieces), turns = ahead, max(depth // job.turn, 1)
     step, tiles_a_piece, fetched = 0, tiles * PANEL_VECTORS, 0
     if size and rows > TILE_ROWS // 2:  # lower tiles do not prefetch
         tiles_a_piece = max(tiles * (1 + (vectors > most)) // pieces, 1)
-        turns = max(tiles_a_piece * (depth // TURN), 1)
-        step = min((size + turns - 1) // turns, max(most * job.vector_bytes, CACHE_LINE))
+        step = (size + tiles_a_piece * turns - 1) // (tiles_a_piece * turns)
+        step = min(step, max(most * job.vector_bytes, CACHE_LINE))
     v = 0
     while v < vectors:
         width, column, r, tile = min(most, vectors - v), v * job.vector_bytes, 0, 0
@@ -51,17 +57,28 @@ def _multiply_block(
                 piece, pieces, fetched = piece + distance, pieces - 1, 0
             own = height + (tile < taller)
             count = min((taller if tile < taller else tiles) - tile, tiles_a_piece - fetched)
-            prefetch = (piece + fetched * (depth // TURN) * step, step)
+            prefetch = (piece + fetched * turns * step, step)
             call(
                 load(job.routines.tiles + 8 * ((own - 1) * PANEL_VECTORS + width - 1)),
                 (out[0] + r * out[1] + column, out[1]),
                 (addend[0] + r * addend[1] + column, addend[1]),
                 (left[0] + r * left[1], left[1]),
-                (right[0] + column, right[1], depth, count),
+                (right[0] + column, right[1], 0, depth, count),
                 prefetch if step and pieces > 0 else (job.zeros, 0),
             )
             r, tile, fetched = r + count * own, tile + count, fetched + count
         v += width
+
+
+@helper
+def multiply_low(
+    job: Job, out: Rows, addend: Rows, left: Rows, right: Rows, right_strip: int, shape: Shape
+) -> None:
+    """`multiply` for at most `LOW_ROWS` rows. One tile spans the whole panel."""
+    rows, vectors, depth = shape
+    if rows:
+        tile = load(job.routines.tiles + 8 * ((rows - 1) * PANEL_VECTORS + vectors - 1))
+        call(tile, out, addend, left, right, right_strip, depth, 1, job.zeros, 0)
 
 
 @helper
@@ -77,17 +94,18 @@ def multiply(
 ) -> None:
     """`_multiply_block`, on a block of `right` at a time, which all its tiles share."""
     rows, vectors, depth = shape
-    if 0 < rows <= 2:  # one tile, so short that it would feel the planning
-        tile = load(job.routines.tiles + 8 * ((rows - 1) * PANEL_VECTORS + vectors - 1))
-        call(tile, out, addend, left, right, depth, 1, job.zeros, 0)
+    if rows <= LOW_ROWS:
+        multiply_low(job, out, addend, left, right, job.tile_vectors * job.vector_bytes, shape)
         return
     blocks = max((depth + job.depth_block // 2) // job.depth_block, 1) if rows > TILE_ROWS else 1
-    block = (depth + blocks * TURN - 1) // (blocks * TURN) * TURN if blocks > 1 else depth
+    block = depth
+    if blocks > 1:
+        block = (depth + blocks * job.turn - 1) // (blocks * job.turn) * job.turn
     part = ahead[1] // blocks if blocks > 1 else ahead[1]
     for index in range(blocks):
         count, after = min(block, depth), right[0] + block * right[1]
         depth -= count
-        coming = (ahead[0] + index * part, part, ahead[2], ahead[3])
+        coming = part_of(ahead, index, part)
         if far:
             coming = region(after, block * right[1]) if depth else ahead
         _multiply_block(job, out, addend, left, right, (rows, vectors, count), coming)

@@ -22,6 +22,9 @@ class Target(NamedTuple):
     itemsize: int
     vector_bytes: int
     tile_vectors: int  # the width of the widest matrix tile that stays in registers
+    # The terms that a tile adds between two tests of its loop. On x86 a core's other thread needs
+    # the issue slots. On Arm, LLVM would spill sums to start the later terms' loads early.
+    turn: int
 
     @property
     def lanes(self) -> int:
@@ -32,11 +35,12 @@ def target_for(features: str, itemsize: int) -> Target:
     """The best target for a CPU with these LLVM features."""
     present = features.split(",")
     if "+avx512f" in present:
-        return Target(itemsize, 64, 4)  # 24 sums in 32 registers
-    if "+sse2" in present and "+avx" not in present:
-        return Target(itemsize, 16, 2)
-    # AVX keeps 12 sums in 16 registers. NEON holds each vector in two: 24 in 32.
-    return Target(itemsize, 32, 2)
+        return Target(itemsize, 64, 4, 4)  # 24 sums in 32 registers
+    if "+avx" in present:
+        return Target(itemsize, 32, 2, 4)  # 12 in 16
+    if "+sse2" in present:
+        return Target(itemsize, 16, 2, 4)
+    return Target(itemsize, 32, 2, 1)  # NEON holds each vector in two registers: 24 sums in 32
 
 
 class Int:

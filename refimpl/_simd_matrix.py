@@ -7,8 +7,8 @@ row are adjacent, unless their distance is passed too (`_step`).
 from metalrnn.refimpl._simd import Code, Int, Routine, Sum, Target, Vector
 
 TILE_ROWS = 6
+LOW_ROWS = 2  # with no more, a tile has the registers to span a panel
 PANEL_VECTORS = 4  # the width of a panel of packed weights: a vector for each gate of an LSTM
-TURN = 4  # terms between a tile's tests of its loop: a core's other thread needs the issue slots
 CACHE_LINE = 64
 _ROWS_AT_ONCE = 4  # of `dots`: hides the latency of an FMA, and reads the weights nearly in order
 
@@ -25,22 +25,26 @@ def tile(
     left_row: Int,
     right: Int,  # (depth, vectors)
     right_row: Int,
+    right_strip: Int,  # from one strip of `right` to the next, in a tile that is wider than one
     depth: Int,
     count: Int,  # tiles, each below the last
     ahead: Int,  # memory that will be needed soon
-    ahead_step: Int,  # how much of it to fetch with each `TURN` of the depth
+    ahead_step: Int,  # how much of it to fetch with each turn of the loop over the depth
 ) -> None:
     """out = addend + left @ right, with every sum of a tile in a register."""
-    size, turns = code.vector_bytes, depth // TURN
+    size, terms = code.vector_bytes, code.target.turn
+    turns = depth // terms
     # Lower tiles have no load slot to spare.
     prefetches = max(vectors * size // CACHE_LINE, 1) if rows > TILE_ROWS // 2 else 0
+    strip = code.target.tile_vectors
+    columns = [right + right_strip * (v // strip) + v % strip * size for v in range(vectors)]
     with code.loop(count) as index:
         sums = [[Sum(code) for _ in range(vectors)] for _ in range(rows)]
         top = index * rows
         starts = [left + left_row * (top + r) for r in range(rows)]
 
         def add_terms(k: Int) -> None:
-            weights = [code.load(right + k * right_row + v * size) for v in range(vectors)]
+            weights = [code.load(column + k * right_row) for column in columns]
             for start, row in zip(starts, sums, strict=True):
                 element = code.broadcast(start + k * code.itemsize)
                 for weight, total in zip(weights, row, strict=True):
@@ -49,10 +53,10 @@ def tile(
         with code.loop(turns) as turn:
             for line in range(prefetches):
                 code.prefetch(ahead + (index * turns + turn) * ahead_step + line * CACHE_LINE)
-            for k in range(TURN):
-                add_terms(turn * TURN + k)
-        with code.loop(depth - turns * TURN) as k:
-            add_terms(turns * TURN + k)
+            for term in range(terms):
+                add_terms(turn * terms + term)
+        with code.loop(depth - turns * terms) as k:
+            add_terms(turns * terms + k)
         for r, row in enumerate(sums):
             for v, total in enumerate(row):
                 result = total.total() + code.load(addend + addend_row * (top + r) + v * size)
@@ -168,7 +172,7 @@ def tile_shapes(target: Target) -> list[tuple[int, int]]:
         (rows, vectors)
         for rows in range(1, TILE_ROWS + 1)
         for vectors in range(1, PANEL_VECTORS + 1)
-        if vectors <= target.tile_vectors or rows <= 2
+        if vectors <= target.tile_vectors or rows <= LOW_ROWS
     ]
 
 

@@ -161,6 +161,7 @@ def _new_job(call: Call, choice: Choice) -> Job:
         vector_bytes=target.vector_bytes,
         vector_size=target.lanes,
         tile_vectors=target.tile_vectors,
+        turn=target.turn,
         grain=target.tile_vectors if target.tile_vectors < PANEL_VECTORS else 1,
         zeros=zeros,
         one=one,

@@ -12,7 +12,7 @@ from metalrnn.backend.cpu import choice, machine, memory, rnn
 from metalrnn.backend.cpu.plan import plan
 from metalrnn.backend.preference import preferring
 from metalrnn.backend.protocol import LayerSpec, State, Steps, Weights
-from metalrnn.refimpl._simd import Target
+from metalrnn.refimpl._simd import target_for
 from tests.support import (
     assert_all_close,
     assert_close,
@@ -90,14 +90,28 @@ def test_a_call_of_one_chunk_on_unfrozen_weights(spec, threads, many_cores):
     assert selfcheck.layer_failure(registry.get("cpu"), spec, T=50, B=3) is None
 
 
-@pytest.mark.parametrize(("vector_bytes", "tile_vectors"), [(16, 2), (32, 2), (64, 4)])
-def test_every_vector_width_is_right(vector_bytes, tile_vectors, monkeypatch, request, rng):
-    monkeypatch.setattr(machine, "target", lambda size: Target(size, vector_bytes, tile_vectors))
+@pytest.mark.parametrize("features", ["+sse2", "+sse2,+avx", "+avx512f", "+neon"])
+def test_every_vector_width_is_right(features, monkeypatch, request, rng):
+    monkeypatch.setattr(machine, "target", lambda size: target_for(features, size))
     plan.cache_clear()
     request.addfinalizer(plan.cache_clear)
     for kind, method in itertools.product(KINDS, ("packed", "in_place")):
         with preferring(*both_passes((method, "units"))):
             check_against_reference(make(kind), 8, 11, **ragged(rng, 8, 11))
+
+
+@pytest.mark.parametrize("B", [1, 2, 3, 7])
+def test_a_product_longer_than_a_block_and_no_whole_number_of_turns(B, rng):
+    module = mr.LSTM(1571, 19, device="cpu")
+    check_against_reference(module, 5, B, **ragged(rng, 5, B))
+
+
+@pytest.mark.parametrize("T", [1, 2, 3])
+def test_a_stream_gives_the_same_bits_whichever_block_it_starts_with(T, rng):
+    lstm, x = mr.LSTM(5, 19, device="cpu"), rng.standard_normal((T, 4, 5), np.float32)
+    state = tuple(rng.standard_normal((2, 1, 4, 19), np.float32))
+    first, *later = (lstm(x, state)[0] for _ in range(4))
+    assert all(np.array_equal(y, first) for y in later)
 
 
 def test_saved_activations_serve_a_backward_pass_that_is_split_otherwise(rng):

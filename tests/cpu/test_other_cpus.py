@@ -90,4 +90,4 @@ def test_the_largest_tile_for_x86_fills_its_registers_and_spills_nothing(cpu, fe
 
 
 def test_a_cpu_without_avx_gets_narrow_vectors():
-    assert target_for("+sse2,-avx,-avx512f", 4) == Target(4, 16, 2)
+    assert target_for("+sse2,-avx,-avx512f", 4) == Target(4, 16, 2, 4)
