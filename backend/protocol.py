@@ -6,7 +6,7 @@ size of h: `proj_size` if there is one, else H.
 Arguments have been checked by the time they arrive. No call writes to an input.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -129,6 +129,9 @@ class Device(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A new C-contiguous array that holds garbage."""
+
+    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+        """`empty`, for many arrays of one shape."""
 
     def upload(self, data: NDArray[Any], dtype: DType) -> Array:
         """A C-contiguous copy of host data."""

@@ -96,7 +96,7 @@ class LSTM(Recurrent):
 def _pair(state: Any) -> tuple[Any, Any]:
     if state is None:
         return None, None
-    if not isinstance(state, tuple | list):
+    if not isinstance(state, (tuple, list)):
         raise TypeError(f"state must be a pair (h0, c0), got a {type(state).__name__}")
     if len(state) != 2:
         raise ValueError(f"state must be a pair (h0, c0), got {len(state)} items")

@@ -80,13 +80,13 @@ class Network(NamedTuple):
         if len(self.layers) > 1:
             return lambda x, initial: self.forward(x, initial, NO_STEPS, None, False)[:2]
         # One step of one layer is so short that it feels even the loop over the layers.
-        (spec,), forward, empty = self.specs, self.layers[0].forward, self.device.empty
-        D, P, dtype, has_c = spec.directions, spec.output_size, spec.dtype, spec.cell == "lstm"
-        y_shape, h_shape, c_shape = (T, B, D * P), (D, B, P), (D, B, spec.hidden_size)
+        (spec,), forward = self.specs, self.layers[0].forward
+        D, P, has_c = spec.directions, spec.output_size, spec.cell == "lstm"
+        shapes = (T, B, D * P), (D, B, P), (D, B, spec.hidden_size)
+        new_y, new_h, new_c = (self.device.maker(shape, spec.dtype) for shape in shapes)
 
         def run(x: Array, initial: State) -> tuple[Array, State]:
-            y = empty(y_shape, dtype)
-            final = State(empty(h_shape, dtype), empty(c_shape, dtype) if has_c else None)
+            y, final = new_y(), State(new_h(), new_c() if has_c else None)
             forward(x, initial, NO_STEPS, y, final, None)
             return y, final
 
@@ -156,9 +156,9 @@ class Network(NamedTuple):
         """One layer's part of a state."""
         if len(self.specs) == 1:
             return state
-        directions = self.specs[0].directions
+        (h, c), directions = state, self.specs[0].directions
         rows = slice(layer * directions, (layer + 1) * directions)
-        return State(*(None if part is None else part[rows] for part in state))
+        return State(None if h is None else h[rows], None if c is None else c[rows])
 
     def _pass_through(self, destination: State, source: State) -> None:
         """With no steps to take, a state or its gradient comes out as it went in."""

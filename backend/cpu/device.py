@@ -1,6 +1,8 @@
 """The device protocol on NumPy arrays."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,6 +45,10 @@ class CpuDevice:
         if nbytes < _ALIGNED_BYTES:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, result_bytes(nbytes))
+
+    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray[Any]]:
+        small = math.prod(shape) * dtype.itemsize < _ALIGNED_BYTES
+        return partial(np.empty if small else self.empty, shape, dtype)
 
     def upload(self, data: NDArray[Any], dtype: DType) -> NDArray[Any]:
         result = self.empty(data.shape, dtype)
