@@ -15,6 +15,8 @@ from metalrnn.shaders import Shader, variant
 
 # A thread adds up few terms while the GPU has room for more threads, and never more than many.
 _FEW_TERMS, _MANY_TERMS, _ENOUGH_THREADS = 256, 4096, 2**16
+# Each matrix of a batch takes a whole tile of the GEMM, of a thousand results or more.
+_FEW_MATRICES, _SMALL_MATRIX = 64, 64
 _ONE = np.int8(1)
 
 
@@ -23,12 +25,13 @@ def shader(in_floats: bool) -> Shader:
 
 
 def matmul(runtime: Runtime, destination: GpuArray, a: GpuArray, b: GpuArray) -> None:
-    in_float32 = destination.dtype == a.dtype == b.dtype == gemm.FLOAT32
-    if in_float32 and len(destination.shape) <= 3:
+    count, size = math.prod(destination.shape[:-2]), math.prod(destination.shape[-2:])
+    wastes_tiles = count > _FEW_MATRICES and size < _SMALL_MATRIX
+    by_tiles = destination.dtype == a.dtype == b.dtype == gemm.FLOAT32 and not wastes_tiles
+    if by_tiles and len(destination.shape) <= 3:
         gemm.matmul(runtime, destination, a, b)
         return
-    if in_float32 and destination.layout.size:
-        count = math.prod(destination.shape[:-2])
+    if by_tiles and destination.layout.size:
         arrays = (destination, a, b)
         stacks = [array.layout.reshaped((count, *array.shape[-2:])) for array in arrays]
         if None not in stacks:

@@ -181,6 +181,15 @@ def test_matrix_products_of_any_views(device, rng, shapes):
             assert_equal(got, a @ b)
 
 
+@pytest.mark.parametrize("shapes", [[(1, 24577, 1, 1), (24577, 1, 2)], [(70, 3, 5), (5, 4)]])
+def test_a_batch_of_many_tiny_matrices_does_not_take_a_tile_each(gpu, rng, shapes):
+    a, b = (random_numbers(rng, shape, "float32") for shape in shapes)
+    with mr.profile() as profile:
+        got = mr.asarray(a, gpu) @ mr.asarray(b, gpu)
+    assert_close(got, a.astype(np.float64) @ b)
+    assert not any(kernel.startswith("matmul") for _, kernel in profile.kernels)
+
+
 def test_activations_and_their_gradients_match_torch(device, rng):
     values = np.append(rng.standard_normal(50) * 3, [0, 1e-6, 50, -50, 200, -200, np.inf, -np.inf])
     grad = rng.standard_normal(len(values))
