@@ -7,6 +7,9 @@ REASONS = {
     ("activations.h", "const float series = a + a * a2 * (-1.0f / 3.0f - a2 * (2.0f / 15.0f));"): (
         "Equal by the accuracy rule: the series serves a < 0.1, where this moves it by under 3e-6."
     ),
+    ("matrix.h", "return m.view.strides[0] == 1 && misaligned == 0;"): (
+        "A stride of 1 is misaligned, so it never holds, and quads are loaded a float at a time."
+    ),
     ("ordered_scatter.metal", "if (true) {"): (
         "A surplus thread's part is at least `parts`, which no row equals modulo `parts`."
     ),
