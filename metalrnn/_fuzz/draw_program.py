@@ -15,6 +15,7 @@ from metalrnn._fuzz.dice import Dice, weighted
 from metalrnn._fuzz.shapes import Bounded, Refusal, Shape
 
 _MOVES_AT_MOST = 12
+_TILED_SIDES = (8, 15, 16, 17, 31, 32, 33, 65)
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -94,6 +95,17 @@ def _convert(b: Builder, t: int) -> None:
         b.add("copy", t)
     else:
         b.add("astype", t, dtype=b.any_dtype())
+
+
+def _transpose(b: Builder, t: int) -> None:
+    """Planes large enough for a tiled copy, which chains of other moves seldom make."""
+    planes = b.dice.pick(((), (), (2,)))
+    shape = (*planes, b.dice.pick(_TILED_SIDES), b.dice.pick(_TILED_SIDES))
+    t = b.operand(shape, b.any_dtype())
+    if b.dice.one_in(2):
+        t = b.add("take", t, b.add("nonzero", b.mask(shape[:1]), axis=0), axis=0)
+    axes = (*range(len(planes)), len(shape) - 1, len(shape) - 2)
+    b.add("copy", b.add("permute_dims", t, axes=axes))
 
 
 def _join(b: Builder, t: int) -> None:
@@ -236,6 +248,7 @@ _WEIGHTS: dict[Callable[[Builder, int], None], int] = {
     _slice: 2,
     _rearrange: 5,
     _convert: 5,
+    _transpose: 2,
     _arithmetic: 10,
     _reduce: 5,
     _bound: 5,

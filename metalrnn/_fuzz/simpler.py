@@ -92,11 +92,15 @@ def _simpler_programs(program: Program) -> Iterator[Program]:
         if steps[number].inputs and dtypes[number] and shapes.is_static(value.shape):
             fresh = _fresh(steps[steps[number].inputs[0]], value.shape, dtypes[number])
             yield replace(program, steps=(*steps[:number], fresh, *steps[number + 1 :]))
-    for size in {size for step in steps for size in step.options.get("shape", ())}:
+    sizes = {size for step in steps for size in step.options.get("shape", ())}
+    for size in sizes:
         for smaller in _SMALL_SIZES[: max(size - 1, 0)]:
-            resized = tuple(_resized(step, size, smaller) for step in steps)
-            yield replace(program, steps=resized)
-            yield replace(program, steps=tuple(map(_near_the_start, resized)))
+            # The array behind a slice is a little larger than the slice's partners.
+            together = {other: other - size + smaller for other in sizes if other >= size}
+            for changes in ({size: smaller}, together):
+                resized = tuple(_resized(step, changes) for step in steps)
+                yield replace(program, steps=resized)
+                yield replace(program, steps=tuple(map(_near_the_start, resized)))
 
 
 def _without(steps: tuple[Step, ...], number: int, heir: int) -> tuple[Step, ...]:
@@ -113,10 +117,10 @@ def _fresh(source: Step, shape: shapes.Shape, dtype: str) -> Step:
     return Step("array", (), contents | {"shape": shape, "dtype": dtype})
 
 
-def _resized(step: Step, old: int, new: int) -> Step:
+def _resized(step: Step, changes: dict[int, int]) -> Step:
     if "shape" not in step.options:
         return step
-    shape = tuple(new if size == old else size for size in step.options["shape"])
+    shape = tuple(changes.get(size, size) for size in step.options["shape"])
     return replace(step, options=step.options | {"shape": shape})
 
 

@@ -31,6 +31,17 @@ def test_every_kernel_of_a_gpu_is_asked_for(gpu):
     assert preferred >= set(abilities.kernels)
 
 
+def test_the_tiled_transpose_of_every_width_is_reached(gpu):
+    target = InProcess(device=gpu)
+    stream = Stream(target.abilities, 0)
+    missing = {name for name in target.abilities.kernels if name.startswith("transposed_copy")}
+    assert len(missing) == 4
+    for case in (stream[number] for number in range(600)):
+        if missing and case[0].kind == "program":
+            missing -= set(target.run(case).kernels)
+    assert not missing
+
+
 def test_torch_is_clean_and_what_it_lacks_is_skipped():
     summary = fuzz(InProcess("torch:cpu"), cases=100)
     assert summary.finding is None

@@ -7,6 +7,9 @@ REASONS = {
     ("activations.h", "const float series = a + a * a2 * (-1.0f / 3.0f - a2 * (2.0f / 15.0f));"): (
         "Equal by the accuracy rule: the series serves a < 0.1, where this moves it by under 3e-6."
     ),
+    ("matmul.metal", "const uint first = p.cut.first * p.block, last = (first + p.block);"): (
+        "The bound only saves work: a tile's loads give zero past the operands' edge."
+    ),
     ("matrix.h", "return m.view.strides[0] == 1 && misaligned == 0;"): (
         "A stride of 1 is misaligned, so it never holds, and quads are loaded a float at a time."
     ),
@@ -17,6 +20,9 @@ REASONS = {
         "The bound only saves work: the packed weights of a surplus unit are there, and zero."
     ),
     ("rnn_gradients.metal", "const uint last = min(first - p.block, m.rows);"): (
+        "It wraps round in the first block, which then sums every row; the others sum none."
+    ),
+    ("rnn_gradients.metal", "const uint last = min(first - p.block, a.rows);"): (
         "It wraps round in the first block, which then sums every row; the others sum none."
     ),
     ("rnn_gradients.metal", "const uint last = (first + p.block);"): (
