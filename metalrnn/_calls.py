@@ -98,7 +98,8 @@ class Caller:
         inputs = operands.take(x, axes.sequence_in, keep)
         initial = State(*(operands.take(part, axes.state_in, keep) for part in (h0, c0)))
         network = parameters.on(device)
-        if inputs is x and initial.h is h0 and initial.c is c0 and T and B:
+        uncarried = inputs is x and initial.h is h0 and initial.c is c0
+        if uncarried and lengths is None and resets is None and T and B:
             parameters.direct = _signature(x, h0, c0), network.inference(T, B)
         y, final, saved = network.forward(inputs, initial, steps, dropout, keep)
         return (

@@ -24,7 +24,7 @@ class Parameters:
         self.specs = specs
         self.arrays = arrays
         self._networks: dict[Device, Network] = {}
-        # The signature of the last call whose arrays needed no carrying, and a way to repeat it.
+        # The last plain call whose arrays needed no carrying: its signature, and how to repeat it.
         self.direct: tuple[Any, Any] = None, None
 
     def on(self, device: Device) -> Network:
