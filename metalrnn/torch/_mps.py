@@ -17,7 +17,7 @@ from metalrnn.backend.launchers.metal import check_stamps
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
 from metalrnn.torch._places import Place
-from metalrnn.torch._resident import ALIGNMENT, Block, Resident
+from metalrnn.torch._resident import ALIGNMENT, Block, Resident, float_count
 
 _MAX_UNCHECKED = 256  # launches; bounds the memory that their stamps take
 
@@ -66,8 +66,7 @@ class MpsLauncher:
         return _Program(shader, kernel)
 
     def allocate(self, nbytes: int) -> Block:
-        count = max(-(-nbytes // 4), 1)  # an empty tensor has no Metal buffer to bind
-        return Block(torch.empty(count, dtype=torch.float32, device=self._home))
+        return Block(torch.empty(float_count(nbytes), dtype=torch.float32, device=self._home))
 
     def adopt(self, tensor: Tensor) -> tuple[Block, int]:
         """Torch binds a tensor at its storage offset, so step back to an aligned one."""

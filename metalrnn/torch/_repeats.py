@@ -80,7 +80,7 @@ class _GpuPasses:
 
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self.options, self._plan, self._player = plan.options, plan, Player(plan)
-        self._guard, self._count = _guard(inputs), len(inputs)
+        self._guard = _guard(inputs)
         self._nones = tuple(part for part in inputs[1:FIRST_WEIGHT] if part is None)
 
     def fit(self, x: Any, state: Sequence[Any], weights: Sequence[Any]) -> bool:
@@ -101,7 +101,7 @@ class _GpuPasses:
         self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
     ) -> list[Tensor]:
         def work(plan: Plan, tensors: Inputs) -> list[Tensor]:
-            start, end = self._count, self._count + len(kept)
+            start, end = len(inputs), len(inputs) + len(kept)
             return plan.backward(tensors[:start], tensors[start:end], tensors[end:], needed)
 
         others = *kept, *grads

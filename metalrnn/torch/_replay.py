@@ -18,7 +18,7 @@ from metalrnn.shaders import Shader
 from metalrnn.torch._call import Inputs
 from metalrnn.torch._engine import Plan
 from metalrnn.torch._places import Place
-from metalrnn.torch._resident import Block, Resident, new_block
+from metalrnn.torch._resident import Block, Resident, float_count, new_block
 
 _MOST_RECORDINGS = 16  # of one module: its passes, at each alignment that its tensors have had
 
@@ -116,6 +116,6 @@ def _scheduled(recorder: Recorder, results: Sequence[GpuArray]) -> _Recording:
         if number in layouts:
             users[0].new.append((number, layouts[number].shape, layouts[number].strides))
         elif users:
-            users[0].new.append((number, (max(-(-nbytes // 4), 1),), (1,)))
+            users[0].new.append((number, (float_count(nbytes),), (1,)))
             users[-1].finished.append(number)
     return _Recording(steps, [None] * len(recorder.allocated), [array.buffer for array in results])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.device import GpuDevice
-from metalrnn.backend.gpu.runtime import MAX_ELEMENTS
+from metalrnn.backend.gpu.runtime import MAX_ELEMENTS, ceil_div
 from metalrnn.backend.launchers.base import Launcher
 from metalrnn.backend.layout import Layout, contiguous
 from metalrnn.backend.protocol import DType
@@ -27,6 +27,11 @@ class Block:
     def __init__(self, tensor: Any, address: int = 0) -> None:
         self.tensor, self.address = tensor, address
         self.layout: Layout | None = None  # the tensor's, if known
+
+
+def float_count(nbytes: int) -> int:
+    """The size of a tensor for a buffer. An empty tensor has no Metal buffer to bind."""
+    return max(ceil_div(nbytes, 4), 1)
 
 
 def new_block(shape: tuple[int, ...], strides: tuple[int, ...], home: torch.device) -> Block:
