@@ -230,9 +230,8 @@ def _multiply_unpacked(job: Job, me: Worker, task: int, rows: int) -> Span:
     ih, size = job.ih, job.itemsize
     low, high = share(ih.panels, job.slots, task)
     weights, row = data(weight_array(job, me.direction, ih.weight)), ih.depth * size
-    part = (
-        job.depth_block * row // max(high - low, 1)
-    )  # of the next block, to fetch with each panel
+    # The part of the next block to fetch with each panel.
+    part = job.depth_block * row // max(high - low, 1)
     start, end = ih.depth, 0
     for first in range(0, ih.gates * job.H, job.depth_block):
         if cancelled(job):  # with many rows, this task is a long one

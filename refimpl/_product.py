@@ -28,6 +28,12 @@ def part_of(whole: Region, index: int, size: int) -> Region:
 
 
 @helper
+def _tile(job: Job, rows: int, vectors: int) -> int:
+    """The address of the routine for tiles of this shape."""
+    return load(job.routines.tiles + 8 * ((rows - 1) * PANEL_VECTORS + vectors - 1))
+
+
+@helper
 def _multiply_block(
     job: Job,
     out: Rows,  # (rows, vectors)
@@ -59,7 +65,7 @@ def _multiply_block(
             count = min((taller if tile < taller else tiles) - tile, tiles_a_piece - fetched)
             prefetch = (piece + fetched * turns * step, step)
             call(
-                load(job.routines.tiles + 8 * ((own - 1) * PANEL_VECTORS + width - 1)),
+                _tile(job, own, width),
                 (out[0] + r * out[1] + column, out[1]),
                 (addend[0] + r * addend[1] + column, addend[1]),
                 (left[0] + r * left[1], left[1]),
@@ -77,8 +83,9 @@ def multiply_low(
     """`multiply` for at most `LOW_ROWS` rows. One tile spans the whole panel."""
     rows, vectors, depth = shape
     if rows:
-        tile = load(job.routines.tiles + 8 * ((rows - 1) * PANEL_VECTORS + vectors - 1))
-        call(tile, out, addend, left, right, right_strip, depth, 1, job.zeros, 0)
+        call(
+            _tile(job, rows, vectors), out, addend, left, right, right_strip, depth, 1, job.zeros, 0
+        )
 
 
 @helper
