@@ -104,6 +104,12 @@ def compare(model, use, target=CPU, expected=None, dtype="float32"):
     assert_tensors_close(got, want, dtype)
 
 
+def assert_matches_torch(module, use, home="cpu"):
+    """The results and gradients alone, on whichever device serves tensors from `home`."""
+    got = observe(Target(home, None).convert(module), use, home=home)
+    assert_tensors_close(got, observe(module.double(), use, torch.float64))
+
+
 def plain_call(module, draw):
     """A batch with a random initial state."""
     if isinstance(module, nn.RNNCellBase):

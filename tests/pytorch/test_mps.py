@@ -1,7 +1,5 @@
 """The launcher for MPS tensors, against a look-alike of `torch.mps`."""
 
-import copy
-
 import pytest
 import torch
 from torch import nn
@@ -11,14 +9,13 @@ import metalrnn as mr
 import metalrnn.torch as mt
 from metalrnn import refimpl
 from metalrnn.backend import preference
-from tests.pytorch.support import B, H, I, T, assert_tensors_close, observe, plain_call
+from tests.pytorch.support import B, H, I, T, assert_matches_torch, assert_tensors_close, plain_call
 
 
 def devices_that_match_torch(module, use):
     mt.GRUCell(I, H)(torch.ones(I))  # the self-check's launches do not count
     with mr.profile() as profile:
-        got = observe(mt.convert(copy.deepcopy(module)), use)
-    assert_tensors_close(got, observe(module.double(), use, torch.float64))
+        assert_matches_torch(module, use)
     return {device for device, _ in profile.kernels}
 
 

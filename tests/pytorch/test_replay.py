@@ -1,7 +1,6 @@
 """Repeated calls on a GPU replay a recording, which must serve only the calls that it fits."""
 
 import contextlib
-import copy
 import weakref
 
 import pytest
@@ -13,7 +12,7 @@ import metalrnn.torch as mt
 from metalrnn.backend import preference
 from metalrnn.backend.gpu import recording
 from metalrnn.torch import _engine
-from tests.pytorch.support import B, H, I, T, assert_tensors_close, floats, observe, plain_call
+from tests.pytorch.support import B, H, I, T, assert_matches_torch, floats, plain_call
 
 
 @pytest.fixture
@@ -23,11 +22,6 @@ def home(gpu, request):
         return "cuda"
     request.getfixturevalue("mps")
     return "cpu"
-
-
-def assert_matches_torch(module, use, home):
-    got = observe(mt.convert(copy.deepcopy(module)).to(home), use, home=home)
-    assert_tensors_close(got, observe(module.double(), use, torch.float64))
 
 
 def warmed(module, *arguments):
