@@ -49,12 +49,12 @@ def is_profiling() -> bool:
     return bool(_active)
 
 
-def launched(device: str, kernel: str) -> None:
+def launched(device: str, kernel: str, times: int = 1) -> None:
     if _active:
         with _lock:
             for counts in _active:
-                counts.launches += 1
-                counts.kernels[device, kernel] += 1
+                counts.launches += times
+                counts.kernels[device, kernel] += times
 
 
 def compiled() -> None:

@@ -3,39 +3,15 @@
 //
 // A group takes a band of the matrix's columns at a time. Each thread sums one quad of columns over
 // a part of the depth, and the parts meet in threadgroup memory.
-#include "rnn.h"
-
-// A group's rows of the batch. With MR_SPREAD, `slices` groups share each step of them. Groups
-// cannot wait for each other, so a launch then takes a single phase.
-struct Tile {
-    uint slice, slices, d, first_row, rows;
-};
-
-inline Tile tile_of(Sizes n, uint group, uint spread_over) {
-    const uint slices = MR_SPREAD ? spread_over : 1;
-    const uint first_row = group / slices / n.D * MR_ROWS;
-    return Tile{group % slices, slices, group / slices % n.D, first_row,
-                min(n.B - first_row, uint(MR_ROWS))};
-}
-
-// All sizes are in quads.
-struct Product {
-    device const float4* vectors;  // (rows, depth), `vector_pitch` apart
-    uint vector_pitch;
-    device const float4* matrix;   // (4 depth, width), `matrix_pitch` apart
-    uint matrix_pitch;
-    uint depth, width;
-};
+#include "phases.h"
 
 struct Band {
     uint first, quads, parts;
 };
 
-// A group's first band. Its others follow at steps of slices * quads.
-inline Band first_band(Tile tile, Product product) {
-    const uint rounds = ceil_div(product.width, tile.slices * MR_THREADS);
-    const uint quads = ceil_div(product.width, tile.slices * rounds);
-    return Band{tile.slice * quads, quads, min(MR_THREADS / quads, product.depth)};
+inline Band first_band(Product product) {
+    const uint quads = ceil_div(product.width, ceil_div(product.width, MR_THREADS));
+    return Band{0, quads, min(MR_THREADS / quads, product.depth)};
 }
 
 // Fills `partial`, (MR_ROWS, parts, quads), and waits until the whole group has.

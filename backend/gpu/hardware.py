@@ -9,6 +9,7 @@ class Hardware(NamedTuple):
     is_apple: bool
     cores: int
     launch_seconds: float
+    series_seconds: float
     fma_rate: float  # multiply-adds a second, on one core
     core_bandwidth: float  # bytes a second from the shared cache, for one core alone
     bandwidth: float  # the same for all cores together
@@ -18,7 +19,7 @@ class Hardware(NamedTuple):
 
     @staticmethod
     def of(launcher: Launcher) -> "Hardware":
-        known = launcher.is_apple, launcher.cores, launcher.launch_seconds
+        known = launcher.is_apple, launcher.cores, launcher.launch_seconds, launcher.series_seconds
         if launcher.is_apple:  # published figures for the M1, the slowest
             return Hardware(*known, 160e9, 41e9, launcher.cores * 20e9, 0, 0.6e-6, 10e9)
         return Hardware(*known, 240e9, 200e9, launcher.cores * 90e9, 200e3, 0.4e-6, 8e9)  # an H100

@@ -1,18 +1,15 @@
 """Cuts a kernel's work into launches that are short enough. The shaders' half is cut.h."""
 
-import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div
-from metalrnn.backend.launchers.base import Buffer
+from metalrnn.backend.launchers.base import CUT, Buffer, Series
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
 from metalrnn.shaders import Shader
 
 # macOS kills launches that hold up the display: reports begin at a few hundred milliseconds.
 MAX_LAUNCH_SECONDS = 0.08
-
-_pack_cut = struct.Struct("<3I").pack
 
 
 class Job(NamedTuple):
@@ -30,8 +27,13 @@ class Job(NamedTuple):
     def run(self, runtime: Runtime, params: bytes, buffers: Sequence[Buffer | None]) -> None:
         """`params` is the rest of the kernel's `Params`, after its `Cut`."""
         if self.whole:
-            groups, cut = self.whole
-            runtime.launch_each(self.shader, ((groups, cut + params),), buffers)
+            count, cut = self.whole
+            runtime.launch_each(self.shader, ((count, cut + params),), buffers)
+        elif len(self.groups) == self.trips.step == 1:
+            groups, trips = self.groups, self.trips
+            first = CUT.pack(groups.start, trips.start, trips.start + 1) + params
+            series = Series(groups.stop - groups.start, first, len(trips))
+            runtime.launch_each(self.shader, series, buffers)
         else:
             runtime.launch_each(self.shader, self._pieces(params), buffers)
 
@@ -41,7 +43,7 @@ class Job(NamedTuple):
         for trip in self.trips:
             last = trip + step if trip + step < stop else stop
             for first_group, count in groups:
-                yield count, _pack_cut(first_group, trip, last) + params
+                yield count, CUT.pack(first_group, trip, last) + params
 
 
 def job(
@@ -59,5 +61,5 @@ def job(
         groups_each = min(groups_each, ceil_div(len(groups), 2))
         trips_each = min(trips_each, ceil_div(len(trips), 3))
     groups, trips = groups[::groups_each], trips[::trips_each]
-    whole = groups.stop - groups.start, _pack_cut(groups.start, trips.start, trips.stop)
+    whole = groups.stop - groups.start, CUT.pack(groups.start, trips.start, trips.stop)
     return Job(shader, groups, trips, whole if len(groups) == len(trips) == 1 else None)

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.rnn.layer import GpuLayer
-from metalrnn.backend.launchers.base import Buffer, Launcher
+from metalrnn.backend.launchers.base import Buffer, Launcher, Series
 from metalrnn.shaders import Shader
 
 MAX_LAUNCHES = 1024  # a longer pass would fill memory, and gains nothing from a recording
@@ -20,7 +20,7 @@ class Launches(NamedTuple):
     """The arguments of one `launch_each`."""
 
     shader: Shader
-    launches: tuple[tuple[int, bytes], ...]
+    launches: Iterable[tuple[int, bytes]]  # any number of times
     buffers: tuple[int, ...]
 
 
@@ -51,8 +51,11 @@ class Recorder(GpuDevice):
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Buffer | None],
     ) -> None:
-        launches = tuple(islice(launches, self._room + 1))
-        self._room -= len(launches)
+        if isinstance(launches, Series):
+            self._room -= 1
+        else:
+            launches = tuple(islice(launches, self._room + 1))
+            self._room -= len(launches)
         if self._room < 0:
             raise UnrecordableError
         self.steps.append(Launches(shader, launches, tuple(buffer or 0 for buffer in buffers)))

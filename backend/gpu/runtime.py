@@ -14,7 +14,7 @@ from metalrnn.backend import events
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.choice import Chooser
 from metalrnn.backend.gpu.hardware import Hardware
-from metalrnn.backend.launchers.base import Buffer, Launcher, Program
+from metalrnn.backend.launchers.base import Buffer, Launcher, Program, Series
 from metalrnn.backend.layout import Layout, contiguous
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
@@ -80,7 +80,10 @@ class Runtime:
     ) -> None:
         """One launch for each (groups, params), all on the same buffers."""
         if self._counted and events.is_profiling():
-            launches = self._counting(shader, launches)
+            if isinstance(launches, Series):  # it stays one, so that it takes the same route
+                events.launched(self.name, shader.name, launches.count)
+            else:
+                launches = self._counting(shader, launches)
         self.launcher.launch_each(self.program(shader), launches, buffers)
 
     def _counting(

@@ -1,6 +1,8 @@
 """What a launcher does: compile, allocate, launch, read."""
 
-from collections.abc import Iterable, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -16,6 +18,30 @@ MAX_PARAMS_BYTES = 2048
 Buffer: TypeAlias = Any
 Program: TypeAlias = Any
 
+CUT = struct.Struct("<3I")  # of cut.h
+
+
+@dataclass(frozen=True, slots=True)
+class Series:
+    """Launches of the same groups for one trip after another, as (groups, params).
+
+    `params` are the first one's, and start with its `Cut`.
+    """
+
+    groups: int
+    params: bytes
+    count: int
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
+        return ((self.groups, self._params(trips)) for trips in range(self.count))
+
+    def after(self, trips: int) -> "Series":
+        return Series(self.groups, self._params(trips), self.count - trips)
+
+    def _params(self, trips: int) -> bytes:
+        group, first, last = CUT.unpack_from(self.params)
+        return CUT.pack(group, first + trips, last + trips) + self.params[CUT.size :]
+
 
 class Launcher(Protocol):
     """Runs shaders in the order of the calls, which may come from many threads.
@@ -27,6 +53,7 @@ class Launcher(Protocol):
     description: str  # the hardware
     max_buffer_bytes: int
     launch_seconds: float  # what one more launch costs the host; a constant, never a live timing
+    series_seconds: float  # the same for one in a `Series`
     cores: int  # how many threadgroups run side by side, as far as the launcher can tell
     is_apple: bool  # whether kernels should be chosen as for an Apple GPU
 

@@ -6,19 +6,20 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import nvrtc
-from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher
+from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
+from metalrnn.backend.launchers.cuda_series import Chains, CudaProgram
+from metalrnn.backend.launchers.nvrtc import PARAMS_START
 from metalrnn.backend.launchers.pool import Lease, Pool
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
 
-_PARAMS_START = 256  # in a launch's arguments, past the pointers
 _PACK_POINTERS = [struct.Struct(f"{count}P").pack_into for count in range(MAX_BUFFERS + 1)]
 
 
@@ -30,19 +31,13 @@ class CudaBuffer:
         self.address = lease.block
 
 
-class CudaProgram(NamedTuple):
-    name: str
-    function: Any
-    threads: int
-
-
 class _Arguments(threading.local):
     """A thread's place for a launch's arguments, with the driver's table of them made only once."""
 
     def __init__(self) -> None:
-        self._values = ctypes.create_string_buffer(_PARAMS_START + MAX_PARAMS_BYTES)
+        self._values = ctypes.create_string_buffer(PARAMS_START + MAX_PARAMS_BYTES)
         start = ctypes.addressof(self._values)
-        addresses = [start + _PARAMS_START, *range(start, start + 8 * MAX_BUFFERS, 8)]
+        addresses = [start + PARAMS_START, *range(start, start + 8 * MAX_BUFFERS, 8)]
         self._table = (ctypes.c_void_p * len(addresses))(*addresses)
         self.values_and_table = memoryview(self._values).cast("B"), ctypes.addressof(self._table)
 
@@ -55,6 +50,7 @@ class CudaLauncher:
 
     name = "cuda"
     launch_seconds = 5e-6
+    series_seconds = 0.6e-6
     is_apple = False
 
     def __init__(self, ordinal: int = 0) -> None:
@@ -79,7 +75,8 @@ class CudaLauncher:
         # The primary context is the one that PyTorch uses, so its pointers are valid here.
         self._context = self._checked("open the GPU", driver.cuDevicePrimaryCtxRetain(device))
         self._context_handle = int(self._context)
-        self._arguments = _Arguments()
+        overlap = self.architecture >= nvrtc.OVERLAPPING
+        self._arguments, self._chains = _Arguments(), Chains(driver, self._checked, overlap)
         # Without the pool, buffers have their exact sizes, which is what compute-sanitizer checks.
         limit = 0 if os.environ.get("METALRNN_CUDA_POOL") == "0" else self.max_buffer_bytes // 16
         self.pool = Pool(self._new_block, self._free_block, limit)
@@ -94,7 +91,10 @@ class CudaLauncher:
         module = self._call(what, driver.cuModuleLoadData, image)
         entry = f"metal_{shader.entry}".encode()
         function = self._call(what, driver.cuModuleGetFunction, module, entry)
-        return CudaProgram(shader.name, function, shader.threads)
+        post = None
+        if nvrtc.is_for_series(shader):
+            post = self._call(what, driver.cuModuleGetFunction, module, b"post")
+        return CudaProgram(shader.name, function, shader.threads, post)
 
     def allocate(self, nbytes: int) -> Buffer:
         return CudaBuffer(self.pool.take(nbytes))
@@ -124,12 +124,16 @@ class CudaLauncher:
         values, table = self._arguments.values_and_table
         pointers = [0 if buffer is None else buffer.address for buffer in buffers]
         _PACK_POINTERS[len(pointers)](values, 0, *pointers)
-        name, function, threads = program
+        name, function, threads, post = program
         launch, stream = self._driver.cuLaunchKernel, self.stream()
         pushed = self._enter_context()
         try:
+            if post is not None:
+                table += 8  # its one argument is all of `values`, which the second entry points to
+                if isinstance(launches, Series):
+                    launches = self._chains.launch(program, launches, stream, values, table)
             for groups, params in launches:
-                values[_PARAMS_START : _PARAMS_START + len(params)] = params
+                values[PARAMS_START : PARAMS_START + len(params)] = params
                 result = launch(function, groups, 1, 1, threads, 1, 1, 0, stream, table, 0)
                 if result[0]:
                     self._checked(f"launch kernel {name}", result)

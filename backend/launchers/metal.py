@@ -38,7 +38,8 @@ class MetalLauncher:
     """Each launch is waited for, and its stamps are checked, before the call returns."""
 
     name = "metal"
-    launch_seconds = 200e-6  # third parties report 120 us to commit and wait, without a pipeline
+    # Third parties report 120 us to commit and wait, without a pipeline.
+    launch_seconds = series_seconds = 200e-6
     cores = 8  # metalcompute does not tell: the smallest Apple GPUs have 7 or 8
     is_apple = True
 

@@ -38,7 +38,9 @@ class MpsLauncher:
     """Launches queue up on torch's stream. `synchronize` reads their stamps, all at once."""
 
     name = "mps"
-    launch_seconds = 50e-6  # a guess at zeroing the stamps, encoding and committing
+    launch_seconds = series_seconds = (
+        50e-6  # a guess at zeroing the stamps, encoding and committing
+    )
     cores = 8  # as in the Metal launcher
     is_apple = True
 

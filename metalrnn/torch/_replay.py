@@ -4,7 +4,7 @@ Working out their arguments takes longer than a small pass's kernels do. It depe
 layouts of the tensors, so a recording serves every call whose tensors are laid out alike.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
@@ -31,7 +31,7 @@ class _Step(NamedTuple):
 
     new: list[tuple[int, tuple[int, ...], tuple[int, ...]]]  # number, shape and strides
     shader: Shader
-    launches: tuple[tuple[int, bytes], ...]
+    launches: Iterable[tuple[int, bytes]]
     buffers: Callable[[list[Any]], Sequence[Any]]
     finished: list[int]
 

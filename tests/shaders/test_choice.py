@@ -81,9 +81,9 @@ def test_costly_launches_keep_the_time_loop_in_one(new_device, H, T, B):
 def test_cheap_launches_bring_in_the_per_step_kernel(new_device):
     spec = SMALL._replace(hidden_size=400)
     costly, cheap = new_device(), new_device()
-    cheap.hardware = cheap.hardware._replace(launch_seconds=2e-6)
-    assert "spread=0" in forward_loop(costly, spec, B=1).name
-    assert "spread=1" in forward_loop(cheap, spec, B=1).name
+    cheap.hardware = cheap.hardware._replace(launch_seconds=2e-6, series_seconds=2e-6)
+    assert forward_loop(costly, spec, B=1).entry == "forward_tiled"
+    assert forward_loop(cheap, spec, B=1).entry == "forward_spread"
 
 
 def test_a_long_sequence_is_cut_into_short_launches(new_device):

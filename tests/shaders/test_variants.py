@@ -40,8 +40,8 @@ def test_a_variant_matches_the_reference_however_it_is_cut(gpu, rng, shader):
     assert 0 < whole.kernels[gpu, shader.name] < cut.kernels[gpu, shader.name]
 
 
-@pytest.mark.parametrize("shape", range(len(loops.TILED)))
-def test_each_tiled_loop_projects(gpu, rng, shape):
+@pytest.mark.parametrize("shape", range(len(loops.TILED) + len(loops.SPREAD["forward"])))
+def test_each_portable_loop_projects(gpu, rng, shape):
     names = [loops.shaders(which, "lstm")[shape].name for which in ("forward", "backward")]
     module = module_for("lstm", 6, 21, gpu, proj_size=10)
     with preferring(*names):
@@ -50,9 +50,19 @@ def test_each_tiled_loop_projects(gpu, rng, shape):
         assert_same_bits(run(module, **random_case(module, 5, 11), **steps), results)
 
 
-def test_the_portable_loops_take_several_bands_of_columns(gpu):
+def test_the_tiled_loops_take_several_bands_of_columns(gpu):
     with preferring(*trial.plainest("lstm")):
         check_against_reference(mr.LSTM(3, 1031, device=gpu, seed=1), T=2, B=1)
+
+
+@pytest.mark.parametrize("shape", range(len(loops.SPREAD["forward"])))
+def test_each_spread_loop_takes_several_trips_and_tiles(gpu, shape):
+    """At this size every thread refills the operands that it loads ahead."""
+    index = len(loops.TILED) + shape
+    names = [loops.shaders(which, "lstm")[index].name for which in ("forward", "backward")]
+    B = loops.SPREAD["forward"][shape].rows * loops.SPREAD["forward"][shape].down + 1
+    with preferring(*names):
+        check_against_reference(mr.LSTM(3, 269, device=gpu, seed=1), T=2, B=B)
 
 
 @named("rnn_gradients")

@@ -28,7 +28,7 @@ REASONS = {
     ("rnn_gradients.metal", "const uint last = (first + p.block);"): (
         "The bound only saves work: a tile's loads give zero past the matrix's last row."
     ),
-    ("tiled.h", "return Band{tile.slice * quads, quads, (MR_THREADS / quads)};"): (
+    ("tiled.h", "return Band{0, quads, (MR_THREADS / quads)};"): (
         "The bound only saves work: a part past the depth has no terms, and adds zero."
     ),
 }

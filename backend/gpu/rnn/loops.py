@@ -24,7 +24,21 @@ class Tiled(NamedTuple):
     """Any size, with several rows of the batch to a group: see tiled.h."""
 
     rows: int
-    spread: bool  # over the whole GPU, at one launch a step
+
+
+class Spread(NamedTuple):
+    """Any size, with each step spread over the GPU in a launch of its own: see spread.h."""
+
+    rows: int  # of the batch, for each thread
+    down: int  # threads over a group's rows
+    across: int  # threads over its quads of columns
+    lanes: int  # neighbouring threads that share the depth
+    ahead: int = 2  # how many trips early it loads its operands
+    threads: int = 256
+    side_by_side: int = 2  # groups that should share a core's registers
+
+
+Shape: TypeAlias = Resident | Tiled | Spread
 
 
 RESIDENT = [
@@ -37,7 +51,22 @@ RESIDENT = [
     Resident(256, 1, 16),
     Resident(256, 2, 12),
 ]
-TILED = [Tiled(1, False), Tiled(4, False), Tiled(8, False), Tiled(4, True), Tiled(8, True)]
+TILED = [Tiled(1), Tiled(4), Tiled(8)]
+# The forward pass's product is wide and shallow, and the backward pass's narrow and deep.
+SPREAD = {
+    "forward": [
+        Spread(1, 1, 8, 1),
+        Spread(4, 1, 4, 2, threads=128, side_by_side=1),
+        Spread(4, 2, 8, 1),
+        Spread(8, 2, 16, 1, ahead=1),
+    ],
+    "backward": [
+        Spread(1, 1, 2, 4),
+        Spread(4, 1, 2, 4, side_by_side=1),
+        Spread(4, 2, 2, 8),
+        Spread(8, 1, 8, 1, ahead=1),
+    ],
+}
 TILED_THREADS = 256
 TUNED_SIZES = (32, 64, 96, 128, 192, 256, 384, 512, 1024)
 
@@ -66,8 +95,9 @@ class Loop(NamedTuple):
 
     def seconds(self, hardware: Hardware, spec: LayerSpec, T: int) -> float:
         launches = 1 + T * phases(spec) if self.spread else 1
-        caution = 8 if self.may_spill else 1
-        return launches * hardware.launch_seconds + caution * T * self.step_seconds
+        singly = min(launches, 4)  # about so many of a series go at the full price
+        launching = singly * hardware.launch_seconds + (launches - singly) * hardware.series_seconds
+        return launching + (8 if self.may_spill else 1) * T * self.step_seconds
 
 
 def phases(spec: LayerSpec) -> int:
@@ -76,7 +106,7 @@ def phases(spec: LayerSpec) -> int:
 
 
 def shaders(which: Pass, cell: Cell) -> list[Shader]:
-    shapes: list[Tiled | Resident] = [*TILED, *RESIDENT]
+    shapes: list[Shape] = [*TILED, *SPREAD[which], *RESIDENT]
     return [_shader(which, cell, shape) for shape in shapes]
 
 
@@ -90,16 +120,19 @@ def problem(which: Pass, spec: LayerSpec, B: int) -> str:
 def candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> list[Loop]:
     """The variants that can run the call."""
     loops = [_tiled(hardware, which, spec, B, shape) for shape in TILED]
+    loops += [_spread(hardware, which, spec, B, shape) for shape in SPREAD[which]]
     if not spec.proj_size:
         fitting = [shape for shape in RESIDENT if spec.hidden_size <= shape.size]
         loops += [_resident(hardware, which, spec, B, shape) for shape in fitting]
     return loops
 
 
-def _shader(which: Pass, cell: Cell, shape: Resident | Tiled) -> Shader:
+def _shader(which: Pass, cell: Cell, shape: Shape) -> Shader:
     if isinstance(shape, Tiled):
-        tiling = {"ROWS": shape.rows, "SPREAD": shape.spread}
-        return variant(f"{which}_tiled", TILED_THREADS, CELL=cell, **tiling)
+        return variant(f"{which}_tiled", TILED_THREADS, CELL=cell, ROWS=shape.rows)
+    if isinstance(shape, Spread):
+        macros = {name.upper(): size for name, size in shape._asdict().items()}
+        return variant(f"{which}_spread", macros.pop("THREADS"), CELL=cell, **macros)
     # The backward pass has four loads a step, and loses by starting them more than two steps early.
     ahead = shape.ahead if which == "forward" else min(shape.ahead, 2)
     holding = {"SIZE": shape.size, "LANES": shape.lanes, "KEPT": shape.kept, "AHEAD": ahead}
@@ -114,7 +147,8 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
     streamed = 4 * 4 * H * max(0, H - kept_depth)
     seconds = max(hardware.seconds(groups, work, 0), 0.7 * hardware.latency)
     waiting = hardware.latency * (streamed - hardware.core_cache) / (H * shape.lanes * _IN_FLIGHT)
-    seconds += max(hardware.seconds(groups, 0, streamed, repeated=True), 0.8 * waiting)
+    crowding = 1 + min(0.3, 0.6 * groups / hardware.cores)  # of cores that read the same weights
+    seconds += crowding * max(hardware.seconds(groups, 0, streamed, repeated=True), 0.8 * waiting)
     may_spill = hardware.is_apple and (shape.kept > 16 or threads > 256)
     parts = shape.lanes * (1 if which == "forward" else 4)
     shader = _shader(which, spec.cell, shape)
@@ -123,20 +157,33 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
 
 def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tiled) -> Loop:
     H, P = spec.hidden_size, spec.output_size
-    tiles = spec.directions * ceil_div(B, shape.rows)
-    at_once, slices = _GROUPS_A_CORE * hardware.cores, 1
-    if shape.spread:
-        width = H if which == "forward" else ceil_div(P, 4)
-        # Bands of a power of two quads keep the loads aligned.
-        quads = size_class(ceil_div(width * tiles, at_once))
-        slices = ceil_div(width, min(max(quads, 2), TILED_THREADS))
-    groups, weights = tiles * slices, (3 + phases(spec)) * H * P / slices
-    work = weights * (6 + 1.85 * shape.rows) + 3 * _CELL_INSTRUCTIONS * shape.rows * H / slices
-    busy = hardware.seconds(groups, work, 4 * weights, repeated=not shape.spread)
+    groups, weights = spec.directions * ceil_div(B, shape.rows), (3 + phases(spec)) * H * P
+    work = weights * (6 + 1.85 * shape.rows) + 3 * _CELL_INSTRUCTIONS * shape.rows * H
+    busy = hardware.seconds(groups, work, 4 * weights, repeated=True)
     waiting = hardware.latency * 4 * weights / (TILED_THREADS * _IN_FLIGHT)
     # While a group waits for its weights, only another on the same core can work.
     seconds = max(busy, waiting) if groups > hardware.cores else busy + waiting
-    seconds += 3 * phases(spec) * hardware.latency * ceil_div(groups, at_once)
-    padded = round_up(H, 32), round_up(P, 32)  # rows start on a cache line
+    waves = ceil_div(groups, _GROUPS_A_CORE * hardware.cores)
+    seconds += 3 * phases(spec) * hardware.latency * waves
     shader = _shader(which, spec.cell, shape)
-    return Loop(shader, False, shape.spread, groups, slices, *padded, 1, seconds)
+    return Loop(shader, False, False, groups, 1, *_padded(spec), 1, seconds)
+
+
+def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spread) -> Loop:
+    H, P = spec.hidden_size, spec.output_size
+    # In quads. With a projection, the groups are as many as the wider phase needs.
+    width, depth = (H, ceil_div(P, 4)) if which == "forward" else (ceil_div(H, 4), H)
+    rows, slices = shape.rows * shape.down, ceil_div(width, shape.across)
+    groups = spec.directions * ceil_div(B, rows) * slices
+    trips = ceil_div(depth * shape.down * shape.across, shape.threads)
+    work = shape.threads * (34 * shape.rows * trips + 3 * _CELL_INSTRUCTIONS * phases(spec))
+    loaded = 16 * depth * (4 * shape.across + rows)
+    seconds = phases(spec) * hardware.latency
+    seconds += hardware.seconds(groups, work, 0) + hardware.seconds(groups, 0, loaded)
+    shader = _shader(which, spec.cell, shape)
+    return Loop(shader, False, True, groups, slices, *_padded(spec), shape.lanes, seconds)
+
+
+def _padded(spec: LayerSpec) -> tuple[int, int]:
+    """H and P, so that rows of the packed weights start on a cache line."""
+    return round_up(spec.hidden_size, 32), round_up(spec.output_size, 32)

@@ -29,7 +29,7 @@ def packed_size(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
 
 
 def vectors_width(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
-    """The running state of one row in forward_tiled."""
+    """The running state of one row in the portable forward loops."""
     return spec.directions * (2 * padded_P + (padded_H if spec.proj_size else 0))
 
 

@@ -68,7 +68,7 @@ def plainest(cell: Cell) -> list[str]:
 
 def with_variant(shader: Shader, cell: Cell) -> list[str]:
     """The names to prefer so that `shader` runs, among the plainest kernels."""
-    role = shader.entry.replace("_resident", "_tiled")
+    role = shader.entry.removesuffix("_resident").removesuffix("_spread")
     return [shader.name, *(name for name in plainest(cell) if not name.startswith(role))]
 
 
