@@ -11,7 +11,7 @@ from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.launchers.cuda import CudaLauncher
 from metalrnn.backend.layout import Layout
 from metalrnn.torch import _indices
-from metalrnn.torch._resident import ALIGNMENT, Block, Resident
+from metalrnn.torch._resident import ALIGNMENT, Block, Resident, float_count, new_block
 
 
 class _Launcher(CudaLauncher):
@@ -25,8 +25,7 @@ class _Launcher(CudaLauncher):
         return torch._C._cuda_getCurrentRawStream(self._index)
 
     def allocate(self, nbytes: int) -> Block:
-        tensor = torch.empty(-(-nbytes // 4), dtype=torch.float32, device=self._home)
-        return Block(tensor, tensor.data_ptr())
+        return new_block((float_count(nbytes),), (1,), self._home)
 
     def adopt(self, tensor: Tensor) -> tuple[Block, int]:
         address = tensor.data_ptr()

@@ -10,14 +10,16 @@ from itertools import compress
 from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from metalrnn import _checks
 from metalrnn._network import NO_STEPS, Dropout, Network, Saved
 from metalrnn.backend.parameters import layer_specs, layer_weights, named_shapes
 from metalrnn.backend.protocol import Array, LayerSpec, State, Steps
-from metalrnn.torch import _places
+from metalrnn.torch import _indices, _places
 from metalrnn.torch._call import (
     FIRST_WEIGHT,
     Inputs,
@@ -234,17 +236,35 @@ class Plan:
         if lengths is None and resets is None:
             return NO_STEPS
         return Steps(
-            None if lengths is None else self._lengths(x, lengths.reshape(-1), checked),
+            None if lengths is None else self._lengths(x, lengths, checked),
             None if resets is None else self.sequence(resets.to(self.home)),
         )
 
     def _lengths(self, x: Tensor, lengths: Tensor, checked: bool) -> Array:
-        # Reading a GPU's values stalls it, and a CUDA graph forbids that. Kernels clamp them.
-        if lengths.is_cuda and (checked or torch.cuda.is_current_stream_capturing()):
-            return self.place.array(lengths.to(self.home, torch.int32).contiguous())
+        if self.place.has_sent_lengths:
+            return self.place.array(lengths)
+        if _stays_on_gpu(lengths, checked):
+            return self.place.array(self._as_sent(lengths))
+        values = self._length_values(x, lengths)
+        return self.place.lengths(values) if len(values) else None
+
+    def sent_lengths(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """The lengths, checked, as kernels on the tensors' GPU read them."""
+        if _stays_on_gpu(lengths, checked=False):
+            return self._as_sent(lengths)
+        return _indices.send(torch.from_numpy(self._length_values(x, lengths)), self.home)
+
+    def _as_sent(self, lengths: Tensor) -> Tensor:
+        return lengths.reshape(-1).to(self.home, torch.int32).contiguous()
+
+    def _length_values(self, x: Tensor, lengths: Tensor) -> NDArray[np.int32]:
         T, B = steps_and_rows(self.options.axes, x.shape)
-        values = _checks.lengths(_places.host_view(lengths.cpu().long()), T, B)
-        return self.place.lengths(values) if B else None
+        return _checks.lengths(_places.host_view(lengths.cpu().long()).reshape(-1), T, B)
+
+
+def _stays_on_gpu(lengths: Tensor, checked: bool) -> bool:
+    """Reading a GPU's values stalls it, and a CUDA graph forbids that. Kernels clamp them."""
+    return lengths.is_cuda and (checked or torch.cuda.is_current_stream_capturing())
 
 
 def is_dense(weight: Tensor) -> bool:

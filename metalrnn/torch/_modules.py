@@ -29,8 +29,11 @@ class Recurrent(nn.Module):
 
     def _run(self, names: Sequence[str], options: Options, inputs: Inputs) -> Sequence[Tensor]:
         """`names` are those of the weights."""
-        results = _arguments.run(options, inputs)
-        if not is_compiling():
+        if is_compiling():
+            return _arguments.run(options, inputs)
+        results = None if inputs[3] is None else _repeats.run_ragged(self, options, inputs)
+        if results is None:
+            results = _arguments.run(options, inputs)
             _repeats.note(self, names, options, inputs)
         return results
 
@@ -98,7 +101,11 @@ class _Layers(Recurrent, nn.RNNBase):
         if hx is not None:
             check_shapes(options, x, *_arguments.split_state(options, hx))
             hx = self.permute_hidden(hx, packed.sorted_indices)
-        y, *final = _arguments.run(options, self._inputs(options, x, hx, padding.lengths, None))
+        inputs = self._inputs(options, x, hx, padding.lengths, None)
+        if padding.lengths is None:  # a repeat of it would take a plain call's axes for these
+            y, *final = _arguments.run(options, inputs)
+        else:
+            y, *final = self._run(self._flat_weights_names, options, inputs)
         state: Any = tuple(final) if self._cell == "lstm" else final[0]
         output = PackedSequence(padding.pack(y), *packed[1:])
         return output, self.permute_hidden(state, packed.unsorted_indices)

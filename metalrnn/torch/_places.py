@@ -31,6 +31,8 @@ class Place:
 
     # Whether the device reads the tensors' own memory, and finds it by address alone.
     views_addresses = False
+    # Whether the lengths that reach it come from `Plan.sent_lengths`.
+    has_sent_lengths = False
 
     def __init__(self, device: Device, home: torch.device) -> None:
         self.device = device

@@ -1,8 +1,7 @@
 """Serves a call that differs from a module's last one only in its tensors' values.
 
 A stream makes thousands of those, and checking and wrapping the arguments would cost three times
-as much as the kernel. Torch's guard compares all tensors in one call: types, sizes, strides,
-devices, and the dispatch keys, which also show any tracer, transform or mode begun since.
+as much as the kernel.
 """
 
 from collections.abc import Sequence
@@ -11,15 +10,12 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
-from metalrnn._network import NO_STEPS
-from metalrnn.backend.protocol import Array, State
 from metalrnn.torch import _autograd, _engine
-from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options, result_count
+from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options
 from metalrnn.torch._engine import REMEMBERED, Plan
-from metalrnn.torch._replay import Player
+from metalrnn.torch._passes import GpuPasses, HostPasses
 from metalrnn.torch._resident import Resident
 
 # What `Options` is made from. A cell lacks some.
@@ -27,88 +23,6 @@ _SETTINGS = (
     *("input_size", "hidden_size", "proj_size", "num_layers", "bidirectional", "bias"),
     *("batch_first", "dropout", "training", "backend"),
 )
-_address = Tensor.data_ptr
-
-
-def _guard(inputs: Inputs) -> Any:
-    tensors = [tensor for tensor in inputs if tensor is not None]
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-
-
-class _HostPasses:
-    """A plan's passes, unchecked, on tensors laid out as in one call. It holds none of them."""
-
-    def __init__(self, plan: Plan, inputs: Inputs) -> None:
-        (x, h, c), weights = inputs[:3], inputs[FIRST_WEIGHT:]
-        self.options, self._plan, self._run = plan.options, plan, plan.place.run
-        self._guard = _guard(inputs)
-        self._addresses, self._network = tuple(map(_address, weights)), plan.bind(list(weights))
-        arrays = plan.sequence(x), *plan.state(h, c)
-        self._views: list[Any] = [None if a is None else plan.place.mover(a) for a in arrays]
-        self._inference = self._network.inference(*arrays[0].shape[:2])
-
-    def fit(self, x: Any, state: Sequence[Any], weights: Sequence[Any]) -> bool:
-        alike = self._guard.check(x, *state, *weights)
-        return alike and tuple(map(_address, weights)) == self._addresses
-
-    def infer(self, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        y, final = self._run(self._inference, *self._arrays(x, state))
-        return self._plan.results(y, final)
-
-    def forward(self, inputs: Inputs, keep: bool) -> tuple[list[Tensor], list[Tensor]]:
-        x, initial = self._arrays(inputs[0], inputs[1:3])
-        outcome = self._run(self._network.forward, x, initial, NO_STEPS, None, keep)
-        return self._plan.tensors(*outcome)
-
-    def backward(
-        self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
-    ) -> list[Tensor]:
-        x, state = inputs[0], [part for part in inputs[1:3] if part is not None]
-        # A saved-tensor hook, or an assignment to `.data`, may have moved them since `forward`.
-        if not self.fit(x, state, inputs[FIRST_WEIGHT:]) or not all(map(_address, (x, *state))):
-            return self._plan.backward(inputs, kept, grads, needed)
-        given = *self._arrays(x, state), NO_STEPS, None
-        return self._plan.gradients(self._network, given, kept, grads, needed)
-
-    def _arrays(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Array, State]:
-        view_x, view_h, view_c = self._views
-        return view_x(x), State(view_h and view_h(state[0]), view_c and view_c(state[1]))
-
-
-class _GpuPasses:
-    """The same for tensors on a GPU, where passes are replayed."""
-
-    def __init__(self, plan: Plan, inputs: Inputs) -> None:
-        self.options, self._plan, self._player = plan.options, plan, Player(plan)
-        self._guard = _guard(inputs)
-        self._nones = tuple(part for part in inputs[1:FIRST_WEIGHT] if part is None)
-
-    def fit(self, x: Any, state: Sequence[Any], weights: Sequence[Any]) -> bool:
-        return self._guard.check(x, *state, *weights)  # type: ignore[no-any-return]
-
-    def infer(self, x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
-        return self.forward((x, *state, *self._nones, *weights), False)[0]
-
-    def forward(self, inputs: Inputs, keep: bool) -> tuple[list[Tensor], list[Tensor]]:
-        def work(plan: Plan, tensors: Inputs) -> list[Tensor]:
-            results, kept = plan.forward(tensors, keep)
-            return results + kept
-
-        outputs, count = self._player.run(work, inputs, keep), result_count(self.options)
-        return outputs[:count], outputs[count:]
-
-    def backward(
-        self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
-    ) -> list[Tensor]:
-        def work(plan: Plan, tensors: Inputs) -> list[Tensor]:
-            start, end = len(inputs), len(inputs) + len(kept)
-            return plan.backward(tensors[:start], tensors[start:end], tensors[end:], needed)
-
-        others = *kept, *grads
-        if not self._guard.check(*[tensor for tensor in inputs if tensor is not None]):
-            return self._plan.backward(inputs, kept, grads, needed)
-        layouts = [None if t is None else (t.stride(), t.is_neg()) for t in others]
-        return self._player.run(work, (*inputs, *others), (*needed, *layouts))
 
 
 class _Repeat:
@@ -126,7 +40,7 @@ class _Repeat:
         self._nones = (None,) * (FIRST_WEIGHT - 1 - self._state_count)
         self._grad_enabled, self._recorded = is_grad_enabled(), _autograd.wants_gradient(inputs)
         on_gpu = isinstance(plan.place, Resident)
-        self._passes = _GpuPasses(plan, inputs) if on_gpu else _HostPasses(plan, inputs)
+        self._passes = GpuPasses(plan, inputs) if on_gpu else HostPasses(plan, inputs)
 
     def serve(self, attributes: dict[str, Any], x: Any, hx: Any) -> Sequence[Tensor] | None:
         parameters = attributes["_parameters"]
@@ -155,8 +69,38 @@ class _Repeat:
         return self._passes.infer(x, state, weights)
 
 
+class _RaggedRepeat:
+    """A call with lengths on a GPU, without its values. Its arguments have been taken in."""
+
+    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+        self._plan, self._form = plan, self._form_of(plan.options, inputs)
+        self._passes = GpuPasses(plan, self._sent(inputs))
+
+    def serve(self, options: Options, inputs: Inputs) -> Sequence[Tensor] | None:
+        if not _autograd.is_eager(inputs) or forward_ad._current_level >= 0:
+            return None
+        if self._form_of(options, inputs) != self._form:
+            return None
+        inputs = self._sent(inputs)
+        if not self._passes.fits(inputs):
+            return None
+        if _autograd.wants_gradient(inputs):
+            return _autograd.record(self._passes, *inputs)
+        return self._passes.forward(inputs, False)[0]
+
+    @staticmethod
+    def _form_of(options: Options, inputs: Inputs) -> tuple[object, ...]:
+        """What the guard does not see, and what sending the lengths relies on."""
+        x, absent = inputs[0], [part is None for part in inputs[1:]]
+        return options, x.shape, x.device, absent
+
+    def _sent(self, inputs: Inputs) -> Inputs:
+        return *inputs[:3], self._plan.sent_lengths(inputs[0], inputs[3]), *inputs[4:]
+
+
 # By the id of the module. A repeat checks all that it depends on, so a reused id does no harm.
 _repeats: dict[int, _Repeat] = {}
+_ragged_repeats: dict[int, _RaggedRepeat] = {}
 _last_shapes: dict[int, Sequence[int]] = {}
 
 
@@ -166,23 +110,33 @@ def run(module: nn.Module, x: Any, hx: Any) -> Sequence[Tensor] | None:
     return None if repeat is None else repeat.serve(module.__dict__, x, hx)
 
 
+def run_ragged(module: nn.Module, options: Options, inputs: Inputs) -> Sequence[Tensor] | None:
+    """The same for a call that has lengths."""
+    repeat = _ragged_repeats.get(id(module))
+    return None if repeat is None else repeat.serve(options, inputs)
+
+
 def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inputs) -> None:
     """Take note of a call that has succeeded. The second of one shape prepares for more."""
-    if any(extra is not None for extra in inputs[3:FIRST_WEIGHT]):
+    lengths, resets, seed = inputs[3:FIRST_WEIGHT]
+    if resets is not None or seed is not None or not _autograd.is_eager(inputs):
         return
-    if not _autograd.is_eager(inputs):
-        return
-    if len(_last_shapes) + len(_repeats) >= REMEMBERED:
-        _last_shapes.clear()
-        _repeats.clear()
+    if len(_last_shapes) + len(_repeats) + len(_ragged_repeats) >= REMEMBERED:
+        for remembered in (_last_shapes, _repeats, _ragged_repeats):
+            remembered.clear()
     x, key = inputs[0], id(module)
     is_new, _last_shapes[key] = _last_shapes.get(key) != x.shape, x.shape
     if not is_new and _is_read_in_place(module, names, inputs):
         plan = _engine.plan(options, x.dtype, x.device)
         given = [tensor for tensor in inputs[:3] if tensor is not None]
-        in_place = plan.place.views_addresses or isinstance(plan.place, Resident)
+        in_place = (
+            isinstance(plan.place, Resident) or plan.place.views_addresses and lengths is None
+        )
         if in_place and all(map(plan.place.shares, given)):
-            _repeats[key] = _Repeat(module, names, plan, inputs)
+            if lengths is None:
+                _repeats[key] = _Repeat(module, names, plan, inputs)
+            else:
+                _ragged_repeats[key] = _RaggedRepeat(plan, inputs)
             _last_shapes.pop(key, None)  # if calls keep missing, not each one pays for a new repeat
 
 
@@ -192,7 +146,7 @@ def _is_read_in_place(module: nn.Module, names: Sequence[str], inputs: Inputs) -
     return (
         dtype.itemsize >= 4
         and inputs[0].numel() > 0
-        and all(tensor is None or tensor.dtype is dtype for tensor in inputs)
+        and all(tensor is None or tensor.dtype is dtype for tensor in (*inputs[:3], *weights))
         and all(name in module._parameters for name in names)
         and all(module._parameters[name] is w for name, w in zip(names, weights, strict=False))
         and all(map(_engine.is_dense, weights))

@@ -45,6 +45,8 @@ class _Recording(NamedTuple):
 class _Stage(Place):
     """Where a pass is recorded: tensors become numbered buffers, and results stay arrays."""
 
+    has_sent_lengths = True
+
     def __init__(self, place: Resident, tensors: Inputs) -> None:
         given = [tensor for tensor in tensors if tensor is not None]
         self.recorder = Recorder(cast(GpuDevice, place.device), len(given))

@@ -39,6 +39,24 @@ def test_work_is_ordered_on_the_current_stream(gpu):
     assert_tensors_close(got, both_passes(on_cpu, values))
 
 
+def test_chains_of_steps_on_two_streams_and_in_a_graph_give_the_same_bits(gpu):
+    lstm, inputs = mt.LSTM(I, 300, device=gpu), torch.randn(2, 45, B, I, device=gpu)
+    with mr.profile() as profile:
+        want = [floats(both_passes(lstm, x)) for x in inputs]
+    assert sum("_spread" in name for _, name in profile.kernels) == 2
+    torch.cuda.synchronize()
+    got = []
+    for x in inputs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)  # so that the streams' chains run at the same time
+            got += floats(both_passes(lstm, x))
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got += floats(both_passes(lstm, inputs[0]))
+    graph.replay()
+    assert all(torch.equal(a, b) for a, b in zip(got, want[0] + want[1] + want[0], strict=True))
+
+
 def test_a_warm_call_neither_waits_nor_reads_back_nor_keeps_memory(gpu):
     lstm, x = mt.LSTM(I, H, 2, dropout=0.5, device=gpu), torch.randn(T, B, I, device=gpu)
     both_passes(lstm, x, lengths=[2, 5, 3])

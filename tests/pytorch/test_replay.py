@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import metalrnn as mr
 import metalrnn.torch as mt
@@ -44,16 +45,48 @@ def test_each_call_has_its_own_results_and_gradients(module, home):
     assert_matches_torch(module, lambda m, draw: [plain_call(m, draw) for _ in range(4)], home)
 
 
-def test_a_replay_plans_nothing_and_launches_what_the_first_call_did(home, monkeypatch):
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_each_call_has_its_own_lengths_in_either_form(kind, home):
+    """T and B are equal, so only the module's options tell the two forms' axes apart."""
+
+    def call(module, x, state, lengths, packs):
+        if not packs and isinstance(module, mt.LSTM | mt.GRU):
+            return module(x, state, lengths=lengths)
+        y, final = module(pack_padded_sequence(x, lengths, True, enforce_sorted=False), state)
+        return pad_packed_sequence(y, batch_first=True)[0], final
+
+    def use(module, draw):
+        results = []
+        for packs in (True, False):
+            for lengths in ([4, 2, 1, 3], [1, 4, 4, 2], [3, 1, 4, 1], [4, 4, 4, 4], [2, 2, 3, 4]):
+                results.append(call(module, draw(4, 4, 7), draw.state(module, 4), lengths, packs))
+            results.append(module(draw(4, 4, 7), draw.state(module, 4)))
+        return results
+
+    assert_matches_torch(kind(7, H, 2, batch_first=True, bidirectional=True), use, home)
+
+
+def test_a_replay_checks_its_lengths_and_keeps_their_values(home):
+    lstm, x = mt.LSTM(I, H, device=home), torch.randn(T, B, I, device=home, requires_grad=True)
+    lengths = torch.tensor([2, 5, 3], dtype=torch.int32)
+    want = [torch.autograd.grad(lstm(x, lengths=lengths)[0].sum(), x)[0] for _ in range(3)]
+    y, _ = lstm(x, lengths=lengths)
+    lengths[1] = T + 1
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], want[0])
+    with pytest.raises(ValueError, match="got 6 for row 1"):
+        lstm(x, lengths=lengths)
+
+
+@pytest.mark.parametrize("lengths", [None, [2, 5, 3]])
+def test_a_replay_plans_nothing_and_launches_what_the_first_call_did(home, monkeypatch, lengths):
     def kernels():
         with mr.profile() as profile:
-            lstm(x)[0].sum().backward()
+            lstm(x, lengths=lengths)[0].sum().backward()
         return profile.kernels
 
     lstm, x = mt.LSTM(I, H, 2, device=home), torch.randn(T, B, I, device=home)
     mt.GRUCell(I, H, device=home)(x[0])  # the self-check's launches do not count
-    first = kernels()
-    warmed(lstm, x)
+    first, *_ = [kernels() for _ in range(3)]
     monkeypatch.setattr(_engine.Plan, "forward", None)
     monkeypatch.setattr(_engine.Plan, "backward", None)
     assert kernels() == first
