@@ -28,6 +28,10 @@ REASONS = {
     ("rnn_gradients.metal", "const uint last = (first + p.block);"): (
         "The bound only saves work: a tile's loads give zero past the matrix's last row."
     ),
+    (
+        "spread.h",
+        "return part * RESULTS + (result - part % MR_LANES * (8 / MR_LANES)) % RESULTS;",
+    ): "It rotates the results the other way, for writers and readers alike.",
     ("tiled.h", "return Band{0, quads, (MR_THREADS / quads)};"): (
         "The bound only saves work: a part past the depth has no terms, and adds zero."
     ),
