@@ -15,7 +15,7 @@ from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import nvrtc
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
 from metalrnn.backend.launchers.cuda_series import Chains, CudaProgram
-from metalrnn.backend.launchers.nvrtc import PARAMS_START
+from metalrnn.backend.launchers.cuda_source import OVERLAPPING, PARAMS_START, is_for_series
 from metalrnn.backend.launchers.pool import Lease, Pool
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
@@ -75,7 +75,7 @@ class CudaLauncher:
         # The primary context is the one that PyTorch uses, so its pointers are valid here.
         self._context = self._checked("open the GPU", driver.cuDevicePrimaryCtxRetain(device))
         self._context_handle = int(self._context)
-        overlap = self.architecture >= nvrtc.OVERLAPPING
+        overlap = self.architecture >= OVERLAPPING
         self._arguments, self._chains = _Arguments(), Chains(driver, self._checked, overlap)
         # Without the pool, buffers have their exact sizes, which is what compute-sanitizer checks.
         limit = 0 if os.environ.get("METALRNN_CUDA_POOL") == "0" else self.max_buffer_bytes // 16
@@ -92,7 +92,7 @@ class CudaLauncher:
         entry = f"metal_{shader.entry}".encode()
         function = self._call(what, driver.cuModuleGetFunction, module, entry)
         post = None
-        if nvrtc.is_for_series(shader):
+        if is_for_series(shader):
             post = self._call(what, driver.cuModuleGetFunction, module, b"post")
         return CudaProgram(shader.name, function, shader.threads, post)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from metalrnn.backend.launchers.base import MAX_PARAMS_BYTES, Series
-from metalrnn.backend.launchers.nvrtc import MAILBOXES, PARAMS_START, POSTING_START
+from metalrnn.backend.launchers.cuda_source import MAILBOXES, PARAMS_START, POSTING_START
 
 _SHORTEST, _LONGEST = 8, 128  # chains, whose lengths are powers of two
 _MOST_CHAINS = 128
@@ -30,6 +30,8 @@ class CudaProgram(NamedTuple):
 
 
 class Chains:
+    """With `overlap`, each launch of a chain is set up while the one before it runs."""
+
     def __init__(self, driver: Any, checked: Callable[..., Any], overlap: bool) -> None:
         self._driver, self._checked, self._overlap = driver, checked, overlap
         self._lock = threading.Lock()  # threads that share a stream share its mailbox

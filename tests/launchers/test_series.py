@@ -11,8 +11,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from metalrnn.backend.gpu.runtime import pack
-from metalrnn.backend.launchers import cuda, nvrtc
+from metalrnn.backend.launchers import cuda
 from metalrnn.backend.launchers.base import Series
+from metalrnn.backend.launchers.cuda_source import MAILBOXES, PARAMS_START, POSTING_START
 from tests.launchers.kernels import THREADS, Probe, launcher_of, probe
 
 
@@ -103,16 +104,16 @@ class NotingDriver:
         return (0,)
 
     def _argument(self, table):
-        return ctypes.string_at(ctypes.c_void_p.from_address(table).value, nvrtc.PARAMS_START + 16)
+        return ctypes.string_at(ctypes.c_void_p.from_address(table).value, PARAMS_START + 16)
 
     def _run(self, function, groups, own):
-        mailbox, trips = struct.unpack_from("<2I", own, nvrtc.POSTING_START)
-        assert mailbox <= nvrtc.MAILBOXES
+        mailbox, trips = struct.unpack_from("<2I", own, POSTING_START)
+        assert mailbox <= MAILBOXES
         if function == "post":
             self.posted[mailbox] = own
             return
         given = self.posted[mailbox] if mailbox else own
-        group, first, last, n = struct.unpack_from("<4I", given, nvrtc.PARAMS_START)
+        group, first, last, n = struct.unpack_from("<4I", given, PARAMS_START)
         pointers = struct.unpack_from("2P", given)
         self.seen.append((groups, pack(group, first + trips, last + trips, n), pointers))
 
@@ -152,9 +153,9 @@ def test_chains_serve_later_calls_and_are_bounded(noted):
 
 
 def test_each_stream_has_its_own_mailbox_or_none(noted):
-    calls = [noted(16, stream=stream) for stream in range(nvrtc.MAILBOXES + 1)]
-    assert calls == [2] * nvrtc.MAILBOXES + [16]
-    assert len(noted.driver.posted) == nvrtc.MAILBOXES
+    calls = [noted(16, stream=stream) for stream in range(MAILBOXES + 1)]
+    assert calls == [2] * MAILBOXES + [16]
+    assert len(noted.driver.posted) == MAILBOXES
 
 
 def test_a_captured_series_needs_no_mailbox(noted):
