@@ -66,6 +66,20 @@ def test_each_call_has_its_own_lengths_in_either_form(kind, home):
     assert_matches_torch(kind(7, H, 2, batch_first=True, bidirectional=True), use, home)
 
 
+def test_unbatched_lengths_through_every_grad_mode(home):
+    def use(gru, draw):
+        results = []
+        for mode in (torch.inference_mode, torch.enable_grad, torch.no_grad, torch.enable_grad):
+            for length in (2, 4, 3):
+                x = draw(T, I)
+                with mode():
+                    y, h = gru(x, lengths=length) if isinstance(gru, mt.GRU) else gru(x[:length])
+                    results += [y[:length], h]
+        return results
+
+    assert_matches_torch(nn.GRU(I, H, bidirectional=True), use, home)
+
+
 def test_a_replay_checks_its_lengths_and_keeps_their_values(home):
     lstm, x = mt.LSTM(I, H, device=home), torch.randn(T, B, I, device=home, requires_grad=True)
     lengths = torch.tensor([2, 5, 3], dtype=torch.int32)
