@@ -12,7 +12,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import forward_ad
 
-from metalrnn.torch import _autograd, _engine
+from metalrnn.torch import _autograd, _engine, _places
 from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options
 from metalrnn.torch._engine import REMEMBERED, Plan
 from metalrnn.torch._passes import GpuPasses, HostPasses
@@ -121,18 +121,18 @@ def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inpu
     lengths, resets, seed = inputs[3:FIRST_WEIGHT]
     if resets is not None or seed is not None or not _autograd.is_eager(inputs):
         return
+    x, key = inputs[0], id(module)
+    on_gpu = isinstance(_places.find(options.backend, x.device), Resident)
+    if lengths is not None and not on_gpu:
+        return
     if len(_last_shapes) + len(_repeats) + len(_ragged_repeats) >= REMEMBERED:
         for remembered in (_last_shapes, _repeats, _ragged_repeats):
             remembered.clear()
-    x, key = inputs[0], id(module)
     is_new, _last_shapes[key] = _last_shapes.get(key) != x.shape, x.shape
     if not is_new and _is_read_in_place(module, names, inputs):
         plan = _engine.plan(options, x.dtype, x.device)
         given = [tensor for tensor in inputs[:3] if tensor is not None]
-        in_place = (
-            isinstance(plan.place, Resident) or plan.place.views_addresses and lengths is None
-        )
-        if in_place and all(map(plan.place.shares, given)):
+        if (on_gpu or plan.place.views_addresses) and all(map(plan.place.shares, given)):
             if lengths is None:
                 _repeats[key] = _Repeat(module, names, plan, inputs)
             else:
