@@ -38,9 +38,8 @@ class MpsLauncher:
     """Launches queue up on torch's stream. `synchronize` reads their stamps, all at once."""
 
     name = "mps"
-    launch_seconds = series_seconds = (
-        50e-6  # a guess at zeroing the stamps, encoding and committing
-    )
+    # A guess at zeroing the stamps, encoding and committing.
+    launch_seconds = series_seconds = 50e-6
     cores = 8  # as in the Metal launcher
     is_apple = True
 

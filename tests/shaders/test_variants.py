@@ -57,7 +57,7 @@ def test_the_tiled_loops_take_several_bands_of_columns(gpu):
 
 @pytest.mark.parametrize("shape", range(len(loops.SPREAD["forward"])))
 def test_each_spread_loop_takes_several_trips_and_tiles(gpu, shape):
-    """At this size every thread refills the operands that it loads ahead."""
+    """At this size each variant has threads that refill the operands that they load ahead."""
     index = len(loops.TILED) + shape
     names = [loops.shaders(which, "lstm")[index].name for which in ("forward", "backward")]
     B = loops.SPREAD["forward"][shape].rows * loops.SPREAD["forward"][shape].down + 1

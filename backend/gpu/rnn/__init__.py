@@ -9,7 +9,7 @@ from metalrnn.backend.gpu.gemm import FLOAT32
 from metalrnn.backend.gpu.rnn import gradients, loops, plans, sizes, trial
 from metalrnn.backend.gpu.rnn.layer import GpuLayer, Plans
 from metalrnn.backend.gpu.rnn.loops import Pass
-from metalrnn.backend.gpu.runtime import Runtime, round_up
+from metalrnn.backend.gpu.runtime import Runtime
 from metalrnn.backend.preference import preferred
 from metalrnn.backend.protocol import Cell, LayerSpec, Weights
 from metalrnn.shaders import Shader
@@ -69,7 +69,7 @@ class Recurrent:
         return trial.failure(aside, self.plans, shader)
 
     def _check_size(self, spec: LayerSpec, T: int, B: int, training: bool) -> None:
-        padded_H, padded_P = round_up(spec.hidden_size, 32), round_up(spec.output_size, 32)
+        padded_H, padded_P = loops.padded_sizes(spec)
         arrays = {
             "the input": (T, B, spec.input_size),
             "the output": (T, B, spec.directions * spec.output_size),

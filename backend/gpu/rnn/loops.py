@@ -105,6 +105,11 @@ def phases(spec: LayerSpec) -> int:
     return 2 if spec.proj_size else 1
 
 
+def padded_sizes(spec: LayerSpec) -> tuple[int, int]:
+    """H and P in the portable loops, so that rows of the packed weights start on a cache line."""
+    return round_up(spec.hidden_size, 32), round_up(spec.output_size, 32)
+
+
 def shaders(which: Pass, cell: Cell) -> list[Shader]:
     shapes: list[Shape] = [*TILED, *SPREAD[which], *RESIDENT]
     return [_shader(which, cell, shape) for shape in shapes]
@@ -166,7 +171,7 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
     waves = ceil_div(groups, _GROUPS_A_CORE * hardware.cores)
     seconds += 3 * phases(spec) * hardware.latency * waves
     shader = _shader(which, spec.cell, shape)
-    return Loop(shader, False, False, groups, 1, *_padded(spec), 1, seconds)
+    return Loop(shader, False, False, groups, 1, *padded_sizes(spec), 1, seconds)
 
 
 def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spread) -> Loop:
@@ -181,9 +186,4 @@ def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spr
     seconds = phases(spec) * hardware.latency
     seconds += hardware.seconds(groups, work, 0) + hardware.seconds(groups, 0, loaded)
     shader = _shader(which, spec.cell, shape)
-    return Loop(shader, False, True, groups, slices, *_padded(spec), shape.lanes, seconds)
-
-
-def _padded(spec: LayerSpec) -> tuple[int, int]:
-    """H and P, so that rows of the packed weights start on a cache line."""
-    return round_up(spec.hidden_size, 32), round_up(spec.output_size, 32)
+    return Loop(shader, False, True, groups, slices, *padded_sizes(spec), shape.lanes, seconds)
