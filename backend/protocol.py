@@ -116,6 +116,13 @@ class Layer(Protocol):
         """
 
 
+HostArrays: TypeAlias = tuple[NDArray[Any] | None, ...]
+# Runs some layers on a device's arrays, and gives new arrays.
+Work: TypeAlias = Callable[["Device", Sequence[Layer], Sequence[Array]], Sequence[Array]]
+# Takes any objects. Gives the work's results, or None if it does not serve them.
+Replay: TypeAlias = Callable[[tuple[Any, ...]], HostArrays | None]
+
+
 class Device(Protocol):
     """A place where arrays live and kernels run."""
 
@@ -129,9 +136,6 @@ class Device(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         """A new C-contiguous array that holds garbage."""
-
-    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
-        """`empty`, for many arrays of one shape."""
 
     def upload(self, data: NDArray[Any], dtype: DType) -> Array:
         """A C-contiguous copy of host data."""
@@ -157,6 +161,12 @@ class Device(Protocol):
         `frozen` weights never change and serve many calls, so packing them once pays. Otherwise
         the layer is cheap to make and reads their values afresh in every call; it may be kept for
         as long as they stay where they are.
+        """
+
+    def recorded(self, work: Work, layers: Sequence[Layer], given: HostArrays) -> Replay | None:
+        """A quicker way to do some work on frozen layers that has been done before, if any.
+
+        It serves host arrays that are laid out as those `given`, which the device can borrow.
         """
 
     def saved_width(self, spec: LayerSpec) -> int:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from metalrnn import _operands, _placement
 from metalrnn._network import Dropout, Network, Saved
 from metalrnn._operands import Axes, HostOperands, Operand
@@ -63,14 +61,20 @@ class Caller:
             self._place(None, 1, 1, training=False)  # refuses weights that are too large
 
     def infer(
-        self, parameters: Parameters, x: Any, h0: Any, c0: Any, lengths: Any, resets: Any
-    ) -> tuple[Operand, Operand, Operand]:
-        """y, h and c. A stream repeats one call, and checking it would cost more than its work."""
-        signature, run = parameters.direct
-        if lengths is None and resets is None and _signature(x, h0, c0) == signature:
-            y, (h, c) = run(x, State(h0, c0))
-            return y, h, c
-        return self.forward(parameters, x, h0, c0, lengths, resets, None, keep=False)[:3]
+        self, parameters: Parameters, given: tuple[Any, Any, Any], lengths: Any, resets: Any
+    ) -> Any:
+        """y, h and c, from x, h0 and c0."""
+        if lengths is not None or resets is not None:
+            return self.forward(parameters, *given, lengths, resets, None, keep=False)[:3]
+        repeats = parameters.repeats
+        if results := repeats.latest(given) or repeats.search(given):
+            return results
+        results = self.forward(parameters, *given, None, None, None, keep=False)[:3]
+        if repeats.is_due(given, self.dtype):
+            axes, _ = self._layout(given[0].shape)
+            device = self._place(None, *axes.sizes(given[0].shape), training=False)
+            repeats.record(parameters.on(device), axes, given)
+        return results
 
     def forward(
         self,
@@ -98,9 +102,6 @@ class Caller:
         inputs = operands.take(x, axes.sequence_in, keep)
         initial = State(*(operands.take(part, axes.state_in, keep) for part in (h0, c0)))
         network = parameters.on(device)
-        uncarried = inputs is x and initial.h is h0 and initial.c is c0
-        if uncarried and lengths is None and resets is None and T and B:
-            parameters.direct = _signature(x, h0, c0), network.inference(T, B)
         y, final, saved = network.forward(inputs, initial, steps, dropout, keep)
         return (
             operands.give(y, axes.sequence_out, shapes.y),
@@ -167,13 +168,3 @@ def _checked(name: str, value: Any, shape: tuple[Any, ...], axes: str) -> Operan
     if value is None:
         return None
     return _operands.shaped(name, _operands.floats(name, value), shape, axes)
-
-
-def _signature(x: Any, h: Any, c: Any) -> tuple[Any, ...]:
-    """All that checking and carrying look at in NumPy arrays. Anything else gives its type."""
-    # Spelled out, since a loop here would be a twentieth of a streaming step.
-    return (
-        (x.shape, x.dtype, x.flags.aligned) if type(x) is np.ndarray else type(x),
-        (h.shape, h.dtype, h.flags.aligned) if type(h) is np.ndarray else type(h),
-        (c.shape, c.dtype, c.flags.aligned) if type(c) is np.ndarray else type(c),
-    )

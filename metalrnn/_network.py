@@ -5,7 +5,7 @@ Everything here is time-major, already checked, and in the device's own arrays. 
 """
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from metalrnn.backend.parameters import layer_weights, named_shapes
@@ -74,23 +74,6 @@ class Network(NamedTuple):
         if not T:
             self._pass_through(final, initial)
         return x, final, saved
-
-    def inference(self, T: int, B: int) -> Callable[[Array, State], tuple[Array, State]]:
-        """`forward` for many plain calls of one shape. T and B are at least 1."""
-        if len(self.layers) > 1:
-            return lambda x, initial: self.forward(x, initial, NO_STEPS, None, False)[:2]
-        # One step of one layer is so short that it feels even the loop over the layers.
-        (spec,), forward = self.specs, self.layers[0].forward
-        D, P, has_c = spec.directions, spec.output_size, spec.cell == "lstm"
-        shapes = (T, B, D * P), (D, B, P), (D, B, spec.hidden_size)
-        new_y, new_h, new_c = (self.device.maker(shape, spec.dtype) for shape in shapes)
-
-        def run(x: Array, initial: State) -> tuple[Array, State]:
-            y, final = new_y(), State(new_h(), new_c() if has_c else None)
-            forward(x, initial, NO_STEPS, y, final, None)
-            return y, final
-
-        return run
 
     def backward(
         self,

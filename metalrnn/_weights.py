@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from metalrnn import _checks
 from metalrnn._network import Network
+from metalrnn._repeats import Repeats
 from metalrnn.backend import memory
 from metalrnn.backend.parameters import layer_weights, named_shapes
 from metalrnn.backend.protocol import Cell, Device, LayerSpec
@@ -24,8 +25,7 @@ class Parameters:
         self.specs = specs
         self.arrays = arrays
         self._networks: dict[Device, Network] = {}
-        # The last plain call whose arrays needed no carrying: its signature, and how to repeat it.
-        self.direct: tuple[Any, Any] = None, None
+        self.repeats = Repeats()
 
     def on(self, device: Device) -> Network:
         """The network on a device, sent there on first use."""

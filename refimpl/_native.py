@@ -18,7 +18,8 @@ Record = TypeVar("Record")
 
 # Where a NumPy array object keeps these. C extensions compile them in, so they cannot move.
 DATA_OFFSET = object.__basicsize__
-_STRIDES_OFFSET = DATA_OFFSET + 24
+TYPE_OFFSET, AXES_OFFSET = DATA_OFFSET - 8, DATA_OFFSET + 8
+SHAPE_OFFSET, STRIDES_OFFSET, DTYPE_OFFSET = DATA_OFFSET + 16, DATA_OFFSET + 24, DATA_OFFSET + 40
 
 
 def _operation(emit: Callable[..., Any]) -> Callable[..., int]:
@@ -48,6 +49,11 @@ def _pointer(builder: Any, address: Any, pointee: Any = WORD) -> Any:
 @_operation
 def load(builder: Any, address: Any) -> Any:
     return builder.load(_pointer(builder, address))
+
+
+@_operation
+def store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, _pointer(builder, address))
 
 
 @_operation
@@ -119,7 +125,7 @@ def data(array: int) -> int:
 
 @helper
 def stride(array: int, axis: int) -> int:
-    return load(load(array + _STRIDES_OFFSET) + 8 * axis)
+    return load(load(array + STRIDES_OFFSET) + 8 * axis)
 
 
 def record_dtype(record: Any) -> np.dtype[Any]:

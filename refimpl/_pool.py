@@ -28,7 +28,7 @@ _lock, _unlock = libc("pthread_mutex_lock"), libc("pthread_mutex_unlock")
 _sleep, _wake = libc("pthread_cond_wait"), libc("pthread_cond_signal")
 
 
-def offer(pool: int, entry: int, job: int, helpers: int) -> None:
+def offer(entry: int, job: int, helpers: int, pool: int) -> None:
     """Run entry(job) here and on up to `helpers` threads; alone if another caller has the pool."""
     if not atomic_replace(pool + _BUSY, 0, 1):
         call(entry, job)

@@ -1,24 +1,21 @@
 """The device protocol on NumPy arrays."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events, memory
-from metalrnn.backend.cpu import gates, machine, ops, rnn
+from metalrnn.backend.cpu import gates, machine, ops, replay, rnn
 from metalrnn.backend.cpu.copy import copy, fill
-from metalrnn.backend.cpu.memory import result_bytes
+from metalrnn.backend.cpu.memory import ALIGNED_BYTES, result_bytes
 from metalrnn.backend.dropout import mask_arguments
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.protocol import DTYPES, DType, LayerSpec
 from metalrnn.refimpl import _dropout, _jit
 
 MAX_AXIS = 2**31 - 1  # lengths are 32-bit
-_ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
 
 _jit.compile_listeners.append(events.compiled)
 
@@ -32,6 +29,7 @@ class CpuDevice:
     layer = staticmethod(rnn.layer)
     saved_width = staticmethod(rnn.saved_width)
     estimate_seconds = staticmethod(rnn.estimate_seconds)
+    recorded = staticmethod(replay.recorded)
     lstm_gates = staticmethod(gates.forward)
     lstm_gates_backward = staticmethod(gates.backward)
 
@@ -42,13 +40,9 @@ class CpuDevice:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
         if (nbytes := math.prod(shape) * dtype.itemsize) > memory.PHYSICAL_BYTES:
             raise memory.too_large(f"an array of shape {shape}", nbytes)
-        if nbytes < _ALIGNED_BYTES:
+        if nbytes < ALIGNED_BYTES:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, result_bytes(nbytes))
-
-    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], NDArray[Any]]:
-        small = math.prod(shape) * dtype.itemsize < _ALIGNED_BYTES
-        return partial(np.empty if small else self.empty, shape, dtype)
 
     def upload(self, data: NDArray[Any], dtype: DType) -> NDArray[Any]:
         result = self.empty(data.shape, dtype)

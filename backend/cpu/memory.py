@@ -13,6 +13,8 @@ from metalrnn.refimpl._native import DATA_OFFSET
 
 Bytes = NDArray[np.uint8]
 
+ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
+
 _ALIGNMENT = 128
 _KEPT_BLOCKS, _KEPT_BYTES = 4, 64 << 20
 _LARGE_BYTES = 32 << 20  # malloc recycles smaller arrays itself

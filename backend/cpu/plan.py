@@ -52,7 +52,7 @@ class Plan(NamedTuple):
     seconds: float  # roughly, on one core
 
 
-class _Space:
+class Space:
     """Hands out aligned offsets."""
 
     def __init__(self) -> None:
@@ -73,11 +73,11 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     choice = choose(call, threads, cores, preferred)
     job = _new_job(call, choice)
     rows = _up(call.B, job.shares)
-    lane, packed = _Space(), _Space()
+    lane, packed = Space(), Space()
     (_lay_out_backward if call.backward else _lay_out_forward)(job, call, rows, lane, packed)
     job.lane_bytes, job.packed_bytes = lane.size + _PAGE, packed.size
 
-    space, lanes = _Space(), job.directions * job.shares
+    space, lanes = Space(), job.directions * job.shares
     space.take(JOB_BYTES + 8 * 2 * job.directions * len(Weights._fields))
     job.cancelled, job.counter = space.take(8), space.take(8)
     job.queue_bytes = (2 + job.slots) * LINE
@@ -190,7 +190,7 @@ def _row(job: Job, size: int) -> int:
     return (_up(size * job.itemsize, CACHE_LINE) | 1) * CACHE_LINE
 
 
-def _lay_out_forward(job: Job, call: Call, rows: int, lane: _Space, packed: _Space) -> None:
+def _lay_out_forward(job: Job, call: Call, rows: int, lane: Space, packed: Space) -> None:
     for matrix in job.ih, job.hh, job.hr:
         vectors = PANEL_VECTORS if matrix is job.hr else matrix.gates
         matrix.panel_units = vectors * job.vector_size // matrix.gates
@@ -216,7 +216,7 @@ def _lay_out_forward(job: Job, call: Call, rows: int, lane: _Space, packed: _Spa
         job.from_x = lane.take(job.hh.panels * job.from_x_block)
 
 
-def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Space) -> None:
+def _lay_out_backward(job: Job, call: Call, rows: int, lane: Space, packed: Space) -> None:
     tokens, matrices = rows * job.chunk_steps, (job.ih, job.hh, job.hr)
     job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
     job.h, job.memory = lane.take(rows * job.h_row), lane.take(rows * job.memory_row)
@@ -242,7 +242,7 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: _Space, packed: _Sp
     _lay_out_sums(job, _up(call.T, job.chunk_steps), lane)
 
 
-def _lay_out_sums(job: Job, chunks: int, lane: _Space) -> None:
+def _lay_out_sums(job: Job, chunks: int, lane: Space) -> None:
     job.finishes_sums = job.shares == 1 and chunks <= _PLAIN_CHUNKS and job.method != _job.BLAS
     row = PANEL_VECTORS * job.vector_bytes
     for matrix in job.ih, job.hh, job.hr:

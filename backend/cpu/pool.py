@@ -10,7 +10,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from metalrnn.backend.cpu import threads
 from metalrnn.backend.cpu.memory import Block
@@ -19,17 +19,30 @@ from metalrnn.refimpl._jit import callback
 from metalrnn.refimpl._job import LINE
 
 
-def run(entry: Any, address: int, workers: int, crowded: bool) -> None:
-    """Run a compiled callback on up to `workers` threads, this one among them, without the GIL.
+class Dispatcher(NamedTuple):
+    """`function(entry, address, threads, extra)` runs a job. Native code may call it too."""
+
+    function: Any  # a ctypes function
+    address: int  # the function's
+    threads: int
+    extra: int
+
+
+def dispatcher(team: threads.HostTeam | None, workers: int, crowded: bool) -> Dispatcher:
+    """For up to `workers` threads, the caller among them.
 
     `crowded` says that the thread count is above the number of cores.
     """
-    team = threads.host_team()
     # OpenMP waits for every one of its threads, even for those that have no core.
     if team and team.parallel and not team.forked and not crowded and workers <= team.count():
-        team.parallel(entry.address, address, team.count(), 0)  # another size would respawn them
-    else:
-        _own.run(entry.address, address, workers - 1)
+        return Dispatcher(team.parallel, team.address, team.count(), 0)  # another size respawns
+    return _own.dispatcher(workers - 1)
+
+
+def run(entry: Any, address: int, workers: int, crowded: bool) -> None:
+    """Run a compiled callback on several threads, without the GIL."""
+    function, _, *arguments = dispatcher(threads.host_team(), workers, crowded)
+    function(entry.address, address, *arguments)
 
 
 def run_interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
@@ -78,10 +91,11 @@ class _Pool:
         self._threads = 0
         self._growing = threading.Lock()
 
-    def run(self, entry: int, address: int, helpers: int) -> None:
+    def dispatcher(self, helpers: int) -> Dispatcher:
         if self._threads < helpers:
             self._grow(helpers)
-        _entries()[0](self._memory.address, entry, address, helpers)
+        offer, _ = _entries()
+        return Dispatcher(offer.ctypes, offer.address, helpers, self._memory.address)
 
     def _grow(self, size: int) -> None:
         _entries()  # any compile happens on the caller's thread
@@ -93,13 +107,13 @@ class _Pool:
                 self._threads += 1
 
     def _serve(self, number: int) -> None:
-        _entries()[1](self._memory.address, number)
+        _entries()[1].ctypes(self._memory.address, number)
 
 
 @functools.cache
 def _entries() -> tuple[Any, Any]:
     offer = callback(_pool.offer, "void(int64, int64, int64, int64)")
-    return offer.ctypes, callback(_pool.serve, "void(int64, int64)").ctypes
+    return offer, callback(_pool.serve, "void(int64, int64)")
 
 
 def _after_fork() -> None:

@@ -43,7 +43,10 @@ def cores() -> int:
 
 
 def count_for_call() -> int:
-    team = host_team()
+    return count_for(host_team())
+
+
+def count_for(team: "HostTeam | None") -> int:
     return min(team.count(), MAX_THREADS) if team else get_num_threads()
 
 
@@ -74,6 +77,7 @@ class HostTeam:
         if self.parallel:
             self.parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
             self.parallel.restype = None
+        self.address = ctypes.cast(self.parallel or 0, ctypes.c_void_p).value or 0
 
     def call(
         self,

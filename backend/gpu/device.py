@@ -1,12 +1,14 @@
 """The device protocol on any launcher."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from metalrnn.backend.gpu import ops, pointwise, rnn
 from metalrnn.backend.gpu.copy import copy, fill
 from metalrnn.backend.gpu.runtime import Runtime
 from metalrnn.backend.launchers.base import Launcher
-from metalrnn.backend.protocol import DTYPES
+from metalrnn.backend.protocol import DTYPES, HostArrays, Layer, Work
 
 
 class GpuDevice(Runtime):
@@ -27,6 +29,9 @@ class GpuDevice(Runtime):
         self.saved_width = self.recurrent.saved_width
         self.check_size = self.recurrent.check_size
         self.estimate_seconds = self.recurrent.estimate_seconds
+
+    def recorded(self, work: Work, layers: Sequence[Layer], given: HostArrays) -> None:
+        """Carrying host arrays here and back costs more than a recording would save."""
 
     def kernels(self) -> list[str]:
         usable = [*self.recurrent.usable_variants(), *pointwise.variants(), *ops.variants()]

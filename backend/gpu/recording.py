@@ -4,16 +4,13 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple, cast
 
+from metalrnn.backend.errors import UnrecordableError
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.rnn.layer import GpuLayer
 from metalrnn.backend.launchers.base import Buffer, Launcher, Series
 from metalrnn.shaders import Shader
 
 MAX_LAUNCHES = 1024  # a longer pass would fill memory, and gains nothing from a recording
-
-
-class UnrecordableError(Exception):
-    """The pass has to be run in the ordinary way."""
 
 
 class Launches(NamedTuple):

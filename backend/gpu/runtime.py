@@ -4,7 +4,6 @@ import copy
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,9 +107,6 @@ class Runtime:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:
         buffer = self.launcher.allocate(self.check_array(shape, dtype))
         return GpuArray(buffer, dtype, contiguous(shape))
-
-    def maker(self, shape: tuple[int, ...], dtype: DType) -> Callable[[], GpuArray]:
-        return partial(self.empty, shape, dtype)
 
     def upload(self, data: NDArray[Any], dtype: DType) -> GpuArray:
         self.check_array(data.shape, dtype)

@@ -1,7 +1,5 @@
 """CUDA tensors: memory from torch's allocator, launches on torch's current stream."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,7 +7,6 @@ from torch import Tensor
 
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.launchers.cuda import CudaLauncher
-from metalrnn.backend.layout import Layout
 from metalrnn.torch import _indices
 from metalrnn.torch._resident import ALIGNMENT, Block, Resident, float_count, new_block
 
@@ -41,17 +38,9 @@ class CudaPlace(Resident):
     def __init__(self, home: torch.device) -> None:
         super().__init__(_Launcher(home), home)
 
-    def mover(self, like: GpuArray) -> Callable[[Tensor], GpuArray]:
-        dtype, (shape, strides, _) = like.dtype, like.layout
-        aligned = Layout(shape, strides, 0)
-
-        def view(tensor: Tensor) -> GpuArray:
-            address = tensor.data_ptr()
-            skew = address % ALIGNMENT
-            layout = aligned._replace(offset=skew // dtype.itemsize) if skew else aligned
-            return GpuArray(Block(None, address - skew), dtype, layout)
-
-        return view
+    def bare_array(self, tensor: Tensor) -> GpuArray:
+        array = self.array(tensor)
+        return GpuArray(Block(None, array.buffer.address), array.dtype, array.layout)
 
     def lengths(self, values: NDArray[np.int32]) -> GpuArray:
         return self.array(_indices.send(torch.from_numpy(values), self.home))

@@ -84,23 +84,18 @@ class Plan:
         """Those of y, h and c that the module has; and, if asked, what `backward` needs."""
         x, h, c, lengths, resets, seed, *weights = inputs
         self._check(x, h, c, keep)
-        network = self.bind(weights)
-        outcome = self.place.run(
+        network = self._bind(weights)
+        y, final, saved = self.place.run(
             network.forward,
-            self.sequence(x),
-            self.state(h, c),
+            self._sequence(x),
+            self._state(h, c),
             self._steps(x, lengths, resets, checked=False),
             None if seed is None else Dropout(self.options.dropout, int(seed)),
             keep,
             tidy,
         )
-        return self.tensors(*outcome)
-
-    def tensors(
-        self, y: Array, final: State, saved: Saved | None
-    ) -> tuple[list[Tensor], list[Tensor]]:
         kept = [] if saved is None else saved.activations + saved.inputs[1:]
-        return self.results(y, final), [self.place.tensor(array) for array in kept]
+        return self._results(y, final), [self.place.tensor(array) for array in kept]
 
     def backward(
         self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
@@ -108,34 +103,22 @@ class Plan:
         """The gradients of the `needed` inputs, from those of `forward`'s results."""
         x, h, c, lengths, resets, seed, *weights = inputs
         self._check(x, h, c, True)
-        network = self.bind(weights)
+        network = self._bind(weights)
         # A graph that was traced without gradients has kept nothing.
         kept = kept or self.forward(inputs, True)[1]
         steps = self._steps(x, lengths, resets, checked=True)
         dropout = None if seed is None else Dropout(self.options.dropout, int(seed))
-        given = self.sequence(x), self.state(h, c), steps, dropout
-        return self.gradients(network, given, kept, grads, needed)
-
-    def gradients(
-        self,
-        network: Network,
-        given: tuple[Array, State, Steps, Dropout | None],
-        kept: Sequence[Tensor],
-        grads: Inputs,
-        needed: Sequence[bool],
-    ) -> list[Tensor]:
-        """`backward`, once its inputs have been checked and have become arrays."""
-        place, layers, (x, initial, steps, dropout) = self.place, len(self.specs), given
-        arrays = [place.array(_as_allocated(tensor)) for tensor in kept]
+        place, layers = self.place, len(self.specs)
+        arrays = [place.array(_as_allocated(tensor, self.dtype)) for tensor in kept]
         grad_y, *grad_final = grads if self._has_y else (None, *grads)
         g = place.run(
             network.backward,
-            Saved([x, *arrays[layers:]], arrays[:layers]),
-            initial,
+            Saved([self._sequence(x), *arrays[layers:]], arrays[:layers]),
+            self._state(h, c),
             steps,
             dropout,
-            None if grad_y is None else self.sequence(grad_y),
-            self.state(*grad_final),
+            None if grad_y is None else self._sequence(grad_y),
+            self._state(*grad_final),
             self._skipped(tuple(needed)),
         )
         found = [self._sequence_axes.outward(g.x)] if needed[0] else []
@@ -179,7 +162,7 @@ class Plan:
             f"{self.dtype} and {name} tensor with {tensor.dtype}"
         )
 
-    def bind(self, weights: list[Tensor]) -> Network:
+    def _bind(self, weights: list[Tensor]) -> Network:
         """Layers over the weights' own memory. No value is remembered, so none can go stale.
 
         A weight that is not contiguous is replaced, in the caller's list, by a copy that is.
@@ -205,26 +188,24 @@ class Plan:
         return network
 
     def _new_network(self, weights: list[Tensor]) -> Network:
-        place, arrays = self.place, {}
-        for name, weight in zip(self.weight_shapes, weights, strict=True):
-            array = place.array(weight)
-            # A network that is kept for later calls must not keep the weights alive.
-            arrays[name] = place.mover(array)(weight) if place.views_addresses else array
+        # A network that is kept for later calls must not keep the weights alive.
+        view = self.place.bare_array if self.place.views_addresses else self.place.array
+        arrays = dict(zip(self.weight_shapes, map(view, weights), strict=True))
         layers = [
             self.device.layer(spec, layer_weights(arrays, spec, index), frozen=False)
             for index, spec in enumerate(self.specs)
         ]
         return Network(self.device, self.specs, layers)
 
-    def sequence(self, tensor: Tensor) -> Array:
+    def _sequence(self, tensor: Tensor) -> Array:
         return self._sequence_axes.inward(self.place.array(tensor))
 
-    def results(self, y: Array, final: State) -> list[Tensor]:
+    def _results(self, y: Array, final: State) -> list[Tensor]:
         tensor, outward, (h, c) = self.place.tensor, self._state_axes.outward, final
         state = [tensor(outward(h))] if c is None else [tensor(outward(h)), tensor(outward(c))]
         return [tensor(self._sequence_axes.outward(y)), *state] if self._has_y else state
 
-    def state(self, h: Tensor | None, c: Tensor | None = None) -> State:
+    def _state(self, h: Tensor | None, c: Tensor | None = None) -> State:
         array, inward = self.place.array, self._state_axes.inward
         return State(
             None if h is None else inward(array(h)), None if c is None else inward(array(c))
@@ -237,7 +218,7 @@ class Plan:
             return NO_STEPS
         return Steps(
             None if lengths is None else self._lengths(x, lengths, checked),
-            None if resets is None else self.sequence(resets.to(self.home)),
+            None if resets is None else self._sequence(resets.to(self.home)),
         )
 
     def _lengths(self, x: Tensor, lengths: Tensor, checked: bool) -> Array:
@@ -272,11 +253,11 @@ def is_dense(weight: Tensor) -> bool:
     return weight.is_contiguous() and not weight.is_neg()
 
 
-def _as_allocated(kept: Tensor) -> Tensor:
-    """Dense and aligned, as kernels left it. A saved-tensor hook may hand back any layout."""
-    if kept.is_contiguous() and not kept.storage_offset():
+def _as_allocated(kept: Tensor, dtype: torch.dtype) -> Tensor:
+    """Dense and aligned, as kernels left it. A saved-tensor hook may change its layout or type."""
+    if kept.is_contiguous() and not kept.storage_offset() and kept.dtype is dtype:
         return kept
-    return kept.clone(memory_format=torch.contiguous_format)
+    return kept.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 plan = functools.lru_cache(REMEMBERED)(Plan)

@@ -14,6 +14,7 @@ from torch._C import _to_dlpack
 
 from metalrnn.backend import registry
 from metalrnn.backend.cpu.threads import HostTeam
+from metalrnn.backend.layout import Layout
 from metalrnn.backend.protocol import Array, Device, DType
 
 DTYPES: dict[torch.dtype, DType] = {
@@ -23,7 +24,7 @@ DTYPES: dict[torch.dtype, DType] = {
     torch.bool: np.dtype(np.bool_),
 }
 
-_team = HostTeam(torch.get_num_threads, torch._C.__file__)
+TEAM = HostTeam(torch.get_num_threads, torch._C.__file__)
 
 
 class Place:
@@ -38,18 +39,19 @@ class Place:
         self.device = device
         self.home = home
         # run(function, *arguments) calls a function that launches the device's kernels.
-        self.run: Callable[..., Any] = _team.call
+        self.run: Callable[..., Any] = TEAM.call
 
     def array(self, tensor: Tensor) -> Array:
         """A tensor of any strides, for reading during this call."""
         return self.device.borrow(host_view(tensor.cpu()), DTYPES[tensor.dtype])
 
-    def mover(self, like: Array) -> Callable[[Tensor], Array]:
-        """A quicker `array` for tensors that are laid out as `like`, where `views_addresses`.
-
-        Its arrays are bare views of an address: they may be kept without keeping the tensor.
-        """
+    def bare_array(self, tensor: Tensor) -> Array:
+        """Where `views_addresses`: an `array` that may be kept without keeping the tensor."""
         raise NotImplementedError
+
+    def layout(self, tensor: Tensor) -> Layout:
+        """That of the `array` of a tensor which is shared."""
+        return Layout(tuple(tensor.shape), tensor.stride(), 0)
 
     def shares(self, tensor: Tensor) -> bool:
         """Whether `array` takes the tensor's memory as it is, where it takes any."""
@@ -75,13 +77,14 @@ class _Capsule:
 
 def host_view(tensor: Tensor) -> NDArray[Any]:
     """A CPU tensor's memory. `Tensor.numpy` would forbid its owner ever to resize it again."""
+    if not tensor.data_ptr() and tensor.numel():  # NumPy would put garbage in its place
+        raise RuntimeError("a tensor has no memory: its storage has been freed")
     if tensor.is_neg():  # a lazy negation, which is not in the memory
         tensor = tensor.resolve_neg()
     return np.from_dlpack(_Capsule(_to_dlpack(tensor)))
 
 
-# All of the process's memory: NumPy's quickest way to an array at a given address. It may not
-# start at 0, which NumPy would take for no memory.
+# All of the process's memory. It may not start at 0, which NumPy would take for no memory.
 _FIRST_ADDRESS = 16
 _MEMORY = memoryview((ctypes.c_char * (sys.maxsize - _FIRST_ADDRESS)).from_address(_FIRST_ADDRESS))
 
@@ -93,9 +96,10 @@ class _Host(Place):
     array = staticmethod(host_view)
     tensor = staticmethod(torch.from_numpy)  # type: ignore[assignment]
 
-    def mover(self, like: Array) -> Callable[[Tensor], Array]:
-        shape, dtype, strides = like.shape, like.dtype, like.strides
-        return lambda t: np.ndarray(shape, dtype, _MEMORY, t.data_ptr() - _FIRST_ADDRESS, strides)
+    def bare_array(self, tensor: Tensor) -> Array:
+        like = host_view(tensor)
+        offset = tensor.data_ptr() - _FIRST_ADDRESS
+        return np.ndarray(like.shape, like.dtype, _MEMORY, offset, like.strides)
 
 
 def check_backend(backend: str | None) -> None:

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from metalrnn.torch import _autograd, _engine, _places
 from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options
 from metalrnn.torch._engine import REMEMBERED, Plan
-from metalrnn.torch._passes import GpuPasses, HostPasses
+from metalrnn.torch._passes import ReplayedPasses
 from metalrnn.torch._resident import Resident
 
 # What `Options` is made from. A cell lacks some.
@@ -39,8 +39,7 @@ class _Repeat:
         self._state_count = (h is not None) + (c is not None)
         self._nones = (None,) * (FIRST_WEIGHT - 1 - self._state_count)
         self._grad_enabled, self._recorded = is_grad_enabled(), _autograd.wants_gradient(inputs)
-        on_gpu = isinstance(plan.place, Resident)
-        self._passes = GpuPasses(plan, inputs) if on_gpu else HostPasses(plan, inputs)
+        self._passes = ReplayedPasses(plan, inputs)
 
     def serve(self, attributes: dict[str, Any], x: Any, hx: Any) -> Sequence[Tensor] | None:
         parameters = attributes["_parameters"]
@@ -57,16 +56,17 @@ class _Repeat:
         state: Any = hx if self._state_count == 2 else (hx,) * self._state_count
         if not (
             len(state) == self._state_count
-            and self._passes.fit(x, state, weights)
+            and self._passes.fit(x, *state, *weights)
             and attributes.keys().isdisjoint(self._names)
             and is_grad_enabled() is self._grad_enabled
             and forward_ad._current_level < 0
             and not get_eval_frame_callback()
         ):
             return None
+        inputs = x, *state, *self._nones, *weights
         if self._recorded:
-            return _autograd.record(self._passes, x, *state, *self._nones, *weights)
-        return self._passes.infer(x, state, weights)
+            return _autograd.record(self._passes, *inputs)
+        return self._passes.infer(inputs)
 
 
 class _RaggedRepeat:
@@ -74,7 +74,7 @@ class _RaggedRepeat:
 
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self._plan, self._form = plan, self._form_of(plan.options, inputs)
-        self._passes = GpuPasses(plan, self._sent(inputs))
+        self._passes = ReplayedPasses(plan, self._sent(inputs))
 
     def serve(self, options: Options, inputs: Inputs) -> Sequence[Tensor] | None:
         if not _autograd.is_eager(inputs) or forward_ad._current_level >= 0:
@@ -86,7 +86,7 @@ class _RaggedRepeat:
             return None
         if _autograd.wants_gradient(inputs):
             return _autograd.record(self._passes, *inputs)
-        return self._passes.forward(inputs, False)[0]
+        return self._passes.infer(inputs)
 
     @staticmethod
     def _form_of(options: Options, inputs: Inputs) -> tuple[object, ...]:

@@ -80,6 +80,9 @@ class Resident(Place):
         layout = Layout(tuple(tensor.shape), tensor.stride(), offset)
         return GpuArray(block, DTYPES[tensor.dtype], layout)
 
+    def layout(self, tensor: Tensor) -> Layout:
+        return self.array(tensor).layout
+
     def shares(self, tensor: Tensor) -> bool:
         return not tensor.is_neg() and (tensor.is_contiguous() or _is_addressable(tensor))
 

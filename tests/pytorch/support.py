@@ -107,7 +107,7 @@ def compare(model, use, target=CPU, expected=None, dtype="float32"):
 def assert_matches_torch(module, use, home="cpu"):
     """The results and gradients alone, on whichever device serves tensors from `home`."""
     got = observe(Target(home, None).convert(module), use, home=home)
-    assert_tensors_close(got, observe(module.double(), use, torch.float64))
+    assert_tensors_close(got, observe(copy.deepcopy(module).double(), use, torch.float64))
 
 
 def plain_call(module, draw):

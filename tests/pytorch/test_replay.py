@@ -1,7 +1,8 @@
-"""Repeated calls on a GPU replay a recording, which must serve only the calls that it fits."""
+"""Repeated calls replay a recording, which must serve only the calls that it fits."""
 
 import contextlib
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -17,10 +18,19 @@ from tests.pytorch.support import B, H, I, T, assert_matches_torch, floats, plai
 
 
 @pytest.fixture
-def home(gpu, request):
-    """Where tensors are read in place by shaders: on the emulator, CPU tensors act as MPS ones."""
-    if gpu == "cuda" and torch.cuda.is_available():
-        return "cuda"
+def home(device, request):
+    return home_on(device, request)
+
+
+@pytest.fixture
+def gpu_home(gpu, request):
+    return home_on(gpu, request)
+
+
+def home_on(device, request):
+    """Where a device reads tensors in place: on the emulator, CPU tensors act as MPS ones."""
+    if device == "cpu" or (device == "cuda" and torch.cuda.is_available()):
+        return device
     request.getfixturevalue("mps")
     return "cpu"
 
@@ -80,8 +90,11 @@ def test_unbatched_lengths_through_every_grad_mode(home):
     assert_matches_torch(nn.GRU(I, H, bidirectional=True), use, home)
 
 
-def test_a_replay_checks_its_lengths_and_keeps_their_values(home):
-    lstm, x = mt.LSTM(I, H, device=home), torch.randn(T, B, I, device=home, requires_grad=True)
+def test_a_replay_checks_its_lengths_and_keeps_their_values(gpu_home):
+    lstm, x = (
+        mt.LSTM(I, H, device=gpu_home),
+        torch.randn(T, B, I, device=gpu_home, requires_grad=True),
+    )
     lengths = torch.tensor([2, 5, 3], dtype=torch.int32)
     want = [torch.autograd.grad(lstm(x, lengths=lengths)[0].sum(), x)[0] for _ in range(3)]
     y, _ = lstm(x, lengths=lengths)
@@ -92,14 +105,14 @@ def test_a_replay_checks_its_lengths_and_keeps_their_values(home):
 
 
 @pytest.mark.parametrize("lengths", [None, [2, 5, 3]])
-def test_a_replay_plans_nothing_and_launches_what_the_first_call_did(home, monkeypatch, lengths):
+def test_a_replay_plans_nothing_and_launches_as_the_first_call(gpu_home, monkeypatch, lengths):
     def kernels():
         with mr.profile() as profile:
             lstm(x, lengths=lengths)[0].sum().backward()
         return profile.kernels
 
-    lstm, x = mt.LSTM(I, H, 2, device=home), torch.randn(T, B, I, device=home)
-    mt.GRUCell(I, H, device=home)(x[0])  # the self-check's launches do not count
+    lstm, x = mt.LSTM(I, H, 2, device=gpu_home), torch.randn(T, B, I, device=gpu_home)
+    mt.GRUCell(I, H, device=gpu_home)(x[0])  # the self-check's launches do not count
     first, *_ = [kernels() for _ in range(3)]
     monkeypatch.setattr(_engine.Plan, "forward", None)
     monkeypatch.setattr(_engine.Plan, "backward", None)
@@ -165,9 +178,9 @@ def test_saved_tensors_that_come_back_in_another_layout(moved, home):
     assert_matches_torch(nn.LSTM(I, H), use, home)
 
 
-def test_a_preference_is_followed(home):
-    x = torch.randn(T, B, I, device=home)
-    lstm = warmed(mt.LSTM(I, H, device=home), x)
+def test_a_preference_is_followed(gpu_home):
+    x = torch.randn(T, B, I, device=gpu_home)
+    lstm = warmed(mt.LSTM(I, H, device=gpu_home), x)
     with mr.profile() as whole:
         want = lstm(x)
     with mr.profile() as cut, preference.preferring(preference.SHORT_LAUNCHES):
@@ -175,9 +188,9 @@ def test_a_preference_is_followed(home):
     assert cut.launches > whole.launches and torch.equal(got[0], want[0])
 
 
-def test_a_pass_with_too_many_launches_to_record(home, monkeypatch):
+def test_a_pass_with_too_many_launches_to_record(gpu_home, monkeypatch):
     monkeypatch.setattr(recording, "MAX_LAUNCHES", 3)
-    assert_matches_torch(nn.GRU(I, H), lambda m, d: [plain_call(m, d) for _ in range(3)], home)
+    assert_matches_torch(nn.GRU(I, H), lambda m, d: [plain_call(m, d) for _ in range(3)], gpu_home)
 
 
 def test_a_recording_keeps_no_tensor_alive(home):
@@ -187,3 +200,47 @@ def test_a_recording_keeps_no_tensor_alive(home):
     references = [*map(weakref.ref, things)]
     del x, lstm, things
     assert not any(reference() is not None for reference in references)
+
+
+def test_saved_activations_that_come_back_in_another_type(home):
+    def use(lstm, draw):
+        x = draw(T, B, I)
+        warmed(lstm, x)
+
+        def widened(tensor):
+            return tensor.double() if tensor.shape[-1] > 4 * H else tensor
+
+        hooks = torch.autograd.graph.saved_tensors_hooks(widened, lambda tensor: tensor)
+        with hooks if isinstance(lstm, mt.LSTM) else contextlib.nullcontext():
+            y, _ = lstm(x)
+        return torch.autograd.grad(y.sum(), x)
+
+    assert_matches_torch(nn.LSTM(I, H), use, home)
+
+
+@pytest.mark.parametrize("freed", ["x", "weight"])
+def test_a_replay_refuses_a_freed_storage(freed):
+    x = torch.ones(T, B, I)
+    lstm = warmed(mt.LSTM(I, H), x)
+    (x if freed == "x" else lstm.weight_hh_l0).untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage has been freed"):
+        lstm(x)
+
+
+def test_large_results_on_the_cpu_with_torchs_threads_and_then_without(request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+
+    def use(lstm, draw):
+        results = []
+        for threads, split in (2, "rows"), (1, "serial"):
+            torch.set_num_threads(threads)
+            with mr.profile() as profile:
+                for _ in range(4):
+                    x = draw(21, 19, 33)
+                    y, _ = lstm(x, draw.state(lstm, 21))
+                    results += y, *torch.autograd.grad(y, [x, *lstm.parameters()], y.detach())
+            splits = {name.rpartition("_")[2] for _, name in profile.kernels}
+            assert splits == ({split} if isinstance(lstm, mt.LSTM) else set())
+        return [result.detach() for result in results]
+
+    assert_matches_torch(nn.LSTM(33, 70, 2, batch_first=True, bidirectional=True), use)

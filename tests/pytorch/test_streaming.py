@@ -59,7 +59,10 @@ def test_repeated_calls_each_have_their_own_gradients(module, target):
 def test_a_repeat_with_gradients_skips_the_general_route_in_both_passes(kind, monkeypatch):
     x = torch.ones(B, I)
     module = warmed(mt.convert(kind(I, H)), x)
+    floats(module(x))[0].sum().backward()
+    module.zero_grad()
     monkeypatch.setattr(_arguments, "run", None)
+    monkeypatch.setattr(_engine.Plan, "forward", None)
     monkeypatch.setattr(_engine.Plan, "backward", None)
     floats(module(x + 1))[0].sum().backward()
     assert all(weight.grad is not None for weight in module.parameters())

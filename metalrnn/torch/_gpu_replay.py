@@ -10,20 +10,16 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
+from metalrnn.backend.errors import UnrecordableError
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.device import GpuDevice
-from metalrnn.backend.gpu.recording import Recorder, UnrecordableError
+from metalrnn.backend.gpu.recording import Recorder
 from metalrnn.backend.preference import preferred
 from metalrnn.shaders import Shader
 from metalrnn.torch._call import Inputs
 from metalrnn.torch._engine import Plan
-from metalrnn.torch._places import Place
 from metalrnn.torch._resident import Block, Resident, float_count, new_block
-
-_MOST_RECORDINGS = 16  # of one module: its passes, at each alignment that its tensors have had
-
-# Runs on a plan, and gives new tensors.
-Pass = Callable[[Plan, Inputs], list[Any]]
+from metalrnn.torch._stage import MOST_RECORDINGS, Pass, rehearse
 
 
 class _Step(NamedTuple):
@@ -42,29 +38,7 @@ class _Recording(NamedTuple):
     results: list[int]
 
 
-class _Stage(Place):
-    """Where a pass is recorded: tensors become numbered buffers, and results stay arrays."""
-
-    has_sent_lengths = True
-
-    def __init__(self, place: Resident, tensors: Inputs) -> None:
-        given = [tensor for tensor in tensors if tensor is not None]
-        self.recorder = Recorder(cast(GpuDevice, place.device), len(given))
-        super().__init__(self.recorder, place.home)
-        self._place = place
-        self._numbers = {id(tensor): number for number, tensor in enumerate(given, start=1)}
-
-    def array(self, tensor: Tensor) -> GpuArray:
-        if id(tensor) not in self._numbers or not self._place.shares(tensor):
-            raise UnrecordableError  # the pass needs a copy of it
-        array = self._place.array(tensor)
-        return GpuArray(self._numbers[id(tensor)], array.dtype, array.layout)
-
-    def tensor(self, array: GpuArray) -> Any:
-        return array
-
-
-class Player:
+class GpuPlayer:
     """Runs the passes of a plan whose place is `Resident`. It holds no tensor."""
 
     def __init__(self, plan: Plan) -> None:
@@ -80,7 +54,7 @@ class Player:
         try:
             recording = self._recordings[key]
         except KeyError:
-            if len(self._recordings) >= _MOST_RECORDINGS:
+            if len(self._recordings) >= MOST_RECORDINGS:
                 self._recordings.clear()
             recording = self._recordings[key] = self._record(work, tensors)
         if recording is None:
@@ -100,14 +74,11 @@ class Player:
         return [blocks[number].tensor for number in recording.results]
 
     def _record(self, work: Pass, tensors: Inputs) -> _Recording | None:
-        # One tensor may be given twice, where a later call has two.
-        distinct = [None if tensor is None else tensor.detach() for tensor in tensors]
-        stage, plan = _Stage(self._place, distinct), self._plan
+        recorder = Recorder(self._device, sum(tensor is not None for tensor in tensors))
         try:
-            results = work(Plan(plan.options, plan.dtype, plan.home, stage), distinct)
+            return _scheduled(recorder, rehearse(work, self._plan, tensors, recorder))
         except UnrecordableError:
             return None
-        return _scheduled(stage.recorder, results)
 
 
 def _scheduled(recorder: Recorder, results: Sequence[GpuArray]) -> _Recording:

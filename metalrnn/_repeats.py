@@ -1,0 +1,87 @@
+"""Serves a plain call on NumPy arrays that differs from earlier ones only in its values.
+
+A stream makes thousands of those, and checking and carrying the arguments would cost three times
+as much as the kernel.
+"""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from metalrnn._network import NO_STEPS, Network
+from metalrnn._operands import Axes
+from metalrnn.backend.protocol import Array, Device, DType, HostArrays, Layer, Replay, State
+
+_REMEMBERED = 16  # layouts of the arguments
+
+# x, h0 and c0, unchecked.
+Given = tuple[Any, ...]
+
+
+def _decline(given: Given) -> None:
+    """The replay of a call that has none."""
+
+
+class Repeats:
+    """The replays of one set of weights."""
+
+    def __init__(self) -> None:
+        self.latest: Replay = _decline
+        self._replays: dict[Hashable, Replay] = {}
+        self._seen: set[Hashable] = set()
+
+    def search(self, given: Given) -> HostArrays | None:
+        """y, h and c from a replay other than the latest, if one serves the call."""
+        replay = self._replays.get(_layouts(given), _decline) if self._replays else _decline
+        if replay is self.latest:
+            return None
+        self.latest = replay
+        return replay(given)
+
+    def is_due(self, given: Given, dtype: DType) -> bool:
+        """Take note of a call that has succeeded. The second of a kind is worth recording."""
+        key = _layouts(given)
+        if key is None or not all(
+            a is None or (a.dtype == dtype and a.flags.aligned) for a in given
+        ):
+            return False
+        if self._replays.get(key) is _decline:
+            return False
+        if key in self._seen:
+            self._seen.discard(key)  # if a replay keeps declining, not each call pays for a new one
+            return True
+        if len(self._seen) >= _REMEMBERED:
+            self._seen.clear()
+        self._seen.add(key)
+        return False
+
+    def record(self, network: Network, axes: Axes, given: Given) -> None:
+        replay = network.device.recorded(partial(_infer, network, axes), network.layers, given)
+        if len(self._replays) >= _REMEMBERED:
+            self._replays.clear()
+        self.latest = self._replays[_layouts(given)] = replay or _decline
+
+
+def _layouts(given: Given) -> Hashable:
+    """None unless each argument is None or a plain NumPy array with some elements."""
+    layouts = []
+    for array in given:
+        if array is not None and not (type(array) is np.ndarray and array.size):
+            return None
+        layouts.append(None if array is None else (array.shape, array.strides))
+    return tuple(layouts)
+
+
+def _infer(
+    network: Network, axes: Axes, device: Device, layers: Sequence[Layer], given: Sequence[Array]
+) -> list[Array]:
+    x, *state = given
+    initial = State(*(None if part is None else axes.state_in(part) for part in state))
+    stand_in = Network(device, network.specs, layers)
+    y, final, _ = stand_in.forward(axes.sequence_in(x), initial, NO_STEPS, None, False)
+    return [
+        axes.sequence_out(y),
+        *(None if part is None else axes.state_out(part) for part in final),
+    ]

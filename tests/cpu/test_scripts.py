@@ -1,0 +1,209 @@
+"""Repeated calls run from a script, which must serve only the calls that it fits."""
+
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import metalrnn as mr
+from metalrnn import _calls
+from metalrnn.backend.cpu import choice, script
+from metalrnn.backend.cpu.plan import plan
+from metalrnn.backend.preference import preferring
+from tests.cpu.test_kernels import spoil_scratch
+from tests.support import assert_close, random_case, reference, state_of
+
+T, B, I, H = 5, 3, 4, 6
+
+
+def flat(results):
+    y, state = results
+    return [y, *state] if isinstance(state, tuple) else [y, state]
+
+
+def checked(module, x, h0=None, c0=None):
+    got = flat(module(x, state_of(module, h0, c0)))
+    axes = {"y": 1 - module.batch_first, "h": 1, "c": 1}
+
+    def batched(array, name):
+        return array if array is None or np.ndim(x) == 3 else np.expand_dims(array, axes[name])
+
+    want = reference(module, *map(batched, (x, h0, c0), axes))
+    for name, array in zip(axes, got, strict=False):
+        assert_close(batched(array, name), want[name], module.dtype, name)
+    return got
+
+
+def inputs(module, T=T, B=B, seed=0):
+    case = random_case(module, T, B, seed)
+    return {name: case[name] for name in ("x", "h0", "c0") if name in case}
+
+
+@pytest.fixture
+def general_calls(monkeypatch):
+    """Grows by one for each call that no script serves."""
+    calls, forward = [], _calls.Caller.forward
+    monkeypatch.setattr(
+        _calls.Caller, "forward", lambda *a, **k: calls.append(1) or forward(*a, **k)
+    )
+    return calls
+
+
+def scattered(array, rng):
+    """Equal values with permuted, gapped and reversed strides, among NaNs."""
+    order, steps = rng.permutation(array.ndim), rng.choice([1, 1, 2, -1], array.ndim)
+    room = np.full([2 * array.shape[axis] + 1 for axis in order], np.nan, array.dtype)
+    view = room.transpose(np.argsort(order))[tuple(slice(None, None, s) for s in steps)]
+    view = view[tuple(slice(1, 1 + size) for size in array.shape)]
+    view[...] = array
+    return view
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_script_gives_the_bits_and_layouts_of_the_general_route(seed, many_cores, general_calls):
+    rng = np.random.default_rng(seed)
+    T, B, I, H = (int(size) for size in rng.choice([1, 2, 3, 7, 20, 37, 70], 4, replace=False))
+    options = {name: bool(rng.integers(2)) for name in ("bias", "batch_first", "bidirectional")}
+    options |= {"num_layers": int(rng.integers(1, 4)), "dtype": rng.choice(["f4", "f8"])}
+    kind = mr.GRU if seed % 3 == 0 else mr.LSTM
+    options |= {"proj_size": H // 2} if seed % 3 == 1 else {}
+    module = kind(I, H, device="cpu", seed=seed, **options)
+    mr.set_num_threads(int(rng.integers(1, 5)))
+    batch_axis, has_state = 1 - module.batch_first, rng.random() < 0.8
+
+    def call(module, values):
+        given = inputs(module, T, B, values)
+        if seed % 4 == 0:
+            given = {n: a.take(0, batch_axis if n == "x" else 1) for n, a in given.items()}
+        layouts = np.random.default_rng(seed)
+        given = {n: scattered(a, layouts) for n, a in given.items() if has_state or n == "x"}
+        spoil_scratch()
+        with mr.profile() as profile:
+            return checked(module, **given), profile.kernels
+
+    replayed = [call(module, values) for values in range(4)][2:]
+    assert len(general_calls) == 2
+    for values, (got, kernels) in enumerate(replayed, start=2):
+        want, wanted_kernels = call(pickle.loads(pickle.dumps(module)), values)
+        assert kernels == wanted_kernels
+        for ours, theirs in zip(got, want, strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+            assert ours.flags.c_contiguous == theirs.flags.c_contiguous and ours.flags.writeable
+
+
+def unaligned(array):
+    result = np.ndarray(array.shape, array.dtype, np.zeros(array.nbytes + 1, np.uint8), 1)
+    result[...] = array
+    return result
+
+
+@pytest.mark.parametrize("name", ["x", "h0", "c0"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        np.asfortranarray,
+        lambda a: a[..., ::-1],
+        lambda a: np.broadcast_to(a[:, :1], a.shape),
+        lambda a: a.astype(">f4"),
+        lambda a: a.astype(np.float64),
+        unaligned,
+        np.ma.masked_array,
+        np.ndarray.tolist,
+    ],
+)
+def test_an_argument_that_is_nearly_as_before(change, name, general_calls):
+    lstm = mr.LSTM(I, H, 2, device="cpu", seed=0)
+    given = inputs(lstm)
+    for _ in range(3):
+        checked(lstm, **given)
+    for _ in range(3):
+        checked(lstm, **given | {name: change(given[name])})
+    assert len(general_calls) >= 4
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        (lambda a: a.view(np.int32), TypeError),
+        (lambda a: a[..., :-1], ValueError),
+        (lambda a: a[..., None], ValueError),
+        (lambda a: "text", TypeError),
+    ],
+)
+def test_wrong_arguments_are_still_refused(change, error):
+    gru = mr.GRU(I, H, device="cpu")
+    x, h0 = inputs(gru).values()
+    for _ in range(3):
+        gru(x, h0)
+    with pytest.raises(error, match="^x "):
+        gru(change(x), h0)
+    with pytest.raises(error, match="^h0 "):
+        gru(x, change(h0))
+
+
+def test_streams_of_several_shapes_take_turns_without_the_general_route(general_calls):
+    lstm = mr.LSTM(I, H, device="cpu", seed=0)
+    for seed in range(5):
+        checked(lstm, **inputs(lstm, 1, B, seed))
+        checked(lstm, **inputs(lstm, 2, B, seed))
+        checked(lstm, inputs(lstm, 2, B, seed)["x"])
+    assert len(general_calls) == 6
+
+
+def test_one_array_given_twice_and_then_two_with_types_of_their_own(general_calls):
+    lstm = mr.LSTM(I, H, device="cpu", seed=0)
+    x, h0, c0 = pickle.loads(pickle.dumps(inputs(lstm))).values()
+    for _ in range(2):
+        lstm(x, (h0, h0))
+    del x, h0, c0
+    gc.collect()
+    checked(lstm, **pickle.loads(pickle.dumps(inputs(lstm, seed=1))))
+    assert len(general_calls) == 2
+
+
+def test_a_script_follows_the_thread_count_the_preference_and_the_tuning(many_cores, monkeypatch):
+    def kernels():
+        with mr.profile() as profile:
+            for _ in range(4):
+                lstm(x)
+        return {name for _, name in profile.kernels}
+
+    lstm, x = mr.LSTM(256, 64, device="cpu"), np.ones((9, 32, 256), np.float32)
+    mr.set_num_threads(2)
+    assert kernels() == {"lstm_forward_packed_rows"}
+    mr.set_num_threads(1)
+    assert kernels() == {"lstm_forward_packed_serial"}
+    with preferring("lstm_forward_in_place_units"):
+        assert kernels() == {"lstm_forward_in_place_units"}
+    assert kernels() == {"lstm_forward_packed_serial"}
+    if ("blas", "serial") in choice.ways():
+        tuned = {"large float32 products, forward": "blas"}
+        monkeypatch.setattr(choice, "tuned", lambda: tuned)
+        monkeypatch.setattr("metalrnn.backend.cpu.rnn.plan", plan.__wrapped__)
+        assert kernels() == {"lstm_forward_blas_serial"}
+
+
+@pytest.mark.parametrize("limit", ["LONG_SECONDS", "MOST_TEMPORARY_BYTES"])
+def test_a_long_or_large_pass_keeps_to_the_general_route(limit, monkeypatch, general_calls):
+    monkeypatch.setattr(script, limit, 0)
+    lstm = mr.LSTM(I, H, 2, device="cpu", seed=0)
+    for seed in range(4):
+        checked(lstm, **inputs(lstm, seed=seed))
+    assert len(general_calls) == 4
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (30, 2), (30, 32)])
+def test_eight_threads_share_one_script(shape):
+    mr.set_num_threads(2)
+    lstm = mr.LSTM(24, 160, 2, device="cpu", seed=0)
+    cases = [inputs(lstm, *shape, seed) for seed in range(8)]
+
+    def call(case):
+        return flat(lstm(case["x"], (case["h0"], case["c0"])))
+
+    want = [*map(call, cases)]
+    with ThreadPoolExecutor(8) as executor:
+        for got, wanted in zip(executor.map(call, cases * 20), want * 20, strict=True):
+            assert all(map(np.array_equal, got, wanted))
