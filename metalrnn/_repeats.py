@@ -12,6 +12,7 @@ import numpy as np
 
 from metalrnn._network import NO_STEPS, Network
 from metalrnn._operands import Axes
+from metalrnn._shelf import Shelf
 from metalrnn.backend.protocol import Array, Device, DType, HostArrays, Layer, Replay, State
 
 _REMEMBERED = 16  # layouts of the arguments
@@ -29,8 +30,8 @@ class Repeats:
 
     def __init__(self) -> None:
         self.latest: Replay = _decline
-        self._replays: dict[Hashable, Replay] = {}
-        self._seen: set[Hashable] = set()
+        self._shelf: Shelf[tuple[Hashable, Replay]] = Shelf(_REMEMBERED, _REMEMBERED)
+        self._replays: dict[Hashable, Replay] = {}  # the shelf's, the newest for each key
 
     def search(self, given: Given) -> HostArrays | None:
         """y, h and c from a replay other than the latest, if one serves the call."""
@@ -41,27 +42,18 @@ class Repeats:
         return replay(given)
 
     def is_due(self, given: Given, dtype: DType) -> bool:
-        """Take note of a call that has succeeded. The second of a kind is worth recording."""
+        """Take note of a call that has succeeded, and say whether to `record` it."""
         key = _layouts(given)
-        if key is None or not all(
-            a is None or (a.dtype == dtype and a.flags.aligned) for a in given
-        ):
+        if key is None or self._replays.get(key) is _decline:
             return False
-        if self._replays.get(key) is _decline:
-            return False
-        if key in self._seen:
-            self._seen.discard(key)  # if a replay keeps declining, not each call pays for a new one
-            return True
-        if len(self._seen) >= _REMEMBERED:
-            self._seen.clear()
-        self._seen.add(key)
-        return False
+        is_borrowed = all(a is None or (a.dtype == dtype and a.flags.aligned) for a in given)
+        return is_borrowed and self._shelf.is_due(key)
 
     def record(self, network: Network, axes: Axes, given: Given) -> None:
         replay = network.device.recorded(partial(_infer, network, axes), network.layers, given)
-        if len(self._replays) >= _REMEMBERED:
-            self._replays.clear()
-        self.latest = self._replays[_layouts(given)] = replay or _decline
+        self.latest = replay or _decline
+        self._shelf.add((_layouts(given), replay or _decline))
+        self._replays = dict(reversed(self._shelf.items))
 
 
 def _layouts(given: Given) -> Hashable:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from metalrnn.backend.cpu.memory import Block
 from metalrnn.backend.protocol import Cell, DType
-from metalrnn.refimpl import _simd_cells, _simd_matrix
+from metalrnn.refimpl import _script, _simd_cells, _simd_matrix
 from metalrnn.refimpl._jit import callback
 from metalrnn.refimpl._job import Routines
 from metalrnn.refimpl._native import build
@@ -53,6 +53,11 @@ def target(itemsize: int) -> Target:
 @functools.cache
 def driver(function: Callable[[int], None]) -> Any:
     return callback(function, "void(int64)")
+
+
+@functools.cache
+def script_player() -> Any:
+    return callback(_script.play, "int64(int64, int64, int64)")
 
 
 @functools.cache

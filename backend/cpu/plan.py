@@ -90,6 +90,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     job.worker_records = space.take(job.workers * job.worker_bytes)
     job.lanes = space.take(lanes * job.lane_bytes)
 
+    machine.script_player()  # now, so that a repeat of this call has nothing to compile
     stages = _stages(job, call)
     packs = stages[0] in (pack_forward, pack_backward)
     keeps_packed = packs and call.frozen

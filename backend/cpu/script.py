@@ -1,13 +1,11 @@
 """A recorded pass as one native call. `refimpl/_script.py` has the format."""
 
-import functools
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from metalrnn.backend import events
-from metalrnn.backend.cpu import choice, memory, pool, threads
+from metalrnn.backend.cpu import choice, machine, memory, pool, threads
 from metalrnn.backend.cpu.plan import Space, field_offset
 from metalrnn.backend.cpu.recording import NotedJob, Recorder
 from metalrnn.backend.cpu.rnn import LONG_SECONDS
@@ -16,8 +14,6 @@ from metalrnn.backend.errors import UnrecordableError
 from metalrnn.backend.preference import preferred
 from metalrnn.backend.protocol import Array, HostArrays
 from metalrnn.backend.view import View
-from metalrnn.refimpl import _script
-from metalrnn.refimpl._jit import callback
 from metalrnn.refimpl._job import JOB_BYTES, LINE
 from metalrnn.refimpl._native import DATA_OFFSET, STRIDES_OFFSET
 from metalrnn.refimpl._script import MOST_AXES, MOST_STAGES, TABLE_BYTES, Form, Header, Step
@@ -59,7 +55,7 @@ class Script:
             self._scratch_bytes = max(self._scratch_bytes, image.end)
 
         self._words = array("q", words)
-        self._address, self._play = self._words.buffer_info()[0], _entry().ctypes
+        self._address, self._play = self._words.buffer_info()[0], machine.script_player().ctypes
         self._in_use = jobs, [argument.dtype for argument in given if argument is not None]
         self._write_buffers = struct.Struct(f"{buffers}q").pack_into
         self._kernels = [plan.kernel for plan in plans]
@@ -92,11 +88,6 @@ class Script:
             for kernel in self._kernels:
                 events.launched("cpu", kernel)
         return played
-
-
-@functools.cache
-def _entry() -> Any:
-    return callback(_script.play, "int64(int64, int64, int64)")
 
 
 def _conditions(team: HostTeam | None) -> tuple[object, ...]:

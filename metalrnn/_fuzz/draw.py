@@ -105,14 +105,21 @@ def cases(abilities: Abilities) -> st.SearchStrategy[Case]:
         if family == "gates":
             return (_gates(dice, abilities, preferences),)
         sequence = [{name: trait(dice) for name, trait in _TRAITS.items()}]
-        if family == "epoch":  # a training step, then inference on the same module and shape
-            sequence = [sequence[0] | {"mode": mode} for mode in ("training", "inference")]
+        if family == "epoch":
+            sequence = _epoch(sequence[0], abilities)
         for changed in draw(changes) if family == "sequence" else ():
             sequence.append(sequence[-1] | changed)
         calls = tuple(map(recurrents.realised, sequence))
         return calls if sum(call.work for call in calls) <= _WORK else calls[:1]
 
     return case()
+
+
+def _epoch(traits: dict[str, Any], abilities: Abilities) -> list[dict[str, Any]]:
+    """Training steps, then inference on the same module and shape."""
+    # The CPU and the PyTorch modules replay the third call of a kind from a recording.
+    seeds = [traits["seed"] ^ n for n in range(3 if abilities.device in ("cpu", None) else 1)]
+    return [traits | {"mode": m, "seed": seed} for m in ("training", "inference") for seed in seeds]
 
 
 class _Preferences:

@@ -1,10 +1,12 @@
-"""Serves a call that differs from a module's last one only in its tensors' values.
+"""Serves a call that differs from one of a module's recent ones only in its tensors' values.
 
 A stream makes thousands of those, and checking and wrapping the arguments would cost three times
 as much as the kernel.
 """
 
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -12,11 +14,14 @@ from torch import Tensor, is_grad_enabled, nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import forward_ad
 
+from metalrnn._shelf import Shelf
 from metalrnn.torch import _autograd, _engine, _places
 from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options
-from metalrnn.torch._engine import REMEMBERED, Plan
+from metalrnn.torch._engine import Plan
 from metalrnn.torch._passes import ReplayedPasses
 from metalrnn.torch._resident import Resident
+
+_MOST_REPEATS = 4  # of a module. A call that is none of them is compared with each
 
 # What `Options` is made from. A cell lacks some.
 _SETTINGS = (
@@ -98,46 +103,55 @@ class _RaggedRepeat:
         return *inputs[:3], self._plan.sent_lengths(inputs[0], inputs[3]), *inputs[4:]
 
 
-# By the id of the module. A repeat checks all that it depends on, so a reused id does no harm.
-_repeats: dict[int, _Repeat] = {}
-_ragged_repeats: dict[int, _RaggedRepeat] = {}
-_last_shapes: dict[int, Sequence[int]] = {}
+class _History:
+    """A module's repeats. It is forgotten when the module is."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.plain: Shelf[_Repeat] = Shelf(_MOST_REPEATS, watched=1)
+        self.ragged: Shelf[_RaggedRepeat] = Shelf(_MOST_REPEATS, watched=1)
+        self._reference = weakref.ref(module, partial(_histories.pop, id(module)))
+
+
+_histories: dict[int, _History] = {}  # by the id of the module
 
 
 def run(module: nn.Module, x: Any, hx: Any) -> Sequence[Tensor] | None:
     """Those of y, h and c that the module has, or None if the call is no repeat."""
-    repeat = _repeats.get(id(module))
-    return None if repeat is None else repeat.serve(module.__dict__, x, hx)
+    if history := _histories.get(id(module)):
+        for repeat in history.plain.items:
+            if results := repeat.serve(module.__dict__, x, hx):
+                return results
+    return None
 
 
 def run_ragged(module: nn.Module, options: Options, inputs: Inputs) -> Sequence[Tensor] | None:
     """The same for a call that has lengths."""
-    repeat = _ragged_repeats.get(id(module))
-    return None if repeat is None else repeat.serve(options, inputs)
+    if history := _histories.get(id(module)):
+        for repeat in history.ragged.items:
+            if results := repeat.serve(options, inputs):
+                return results
+    return None
 
 
 def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inputs) -> None:
-    """Take note of a call that has succeeded. The second of one shape prepares for more."""
+    """Take note of a call that has succeeded. A run of one shape prepares for more."""
     lengths, resets, seed = inputs[3:FIRST_WEIGHT]
     if resets is not None or seed is not None or not _autograd.is_eager(inputs):
         return
-    x, key = inputs[0], id(module)
-    on_gpu = isinstance(_places.find(options.backend, x.device), Resident)
-    if lengths is not None and not on_gpu:
+    x = inputs[0]
+    place = _places.find(options.backend, x.device)
+    if not (isinstance(place, Resident) or (lengths is None and place.views_addresses)):
         return
-    if len(_last_shapes) + len(_repeats) + len(_ragged_repeats) >= REMEMBERED:
-        for remembered in (_last_shapes, _repeats, _ragged_repeats):
-            remembered.clear()
-    is_new, _last_shapes[key] = _last_shapes.get(key) != x.shape, x.shape
-    if not is_new and _is_read_in_place(module, names, inputs):
+    history = _histories.get(id(module)) or _histories.setdefault(id(module), _History(module))
+    shelf = history.plain if lengths is None else history.ragged
+    if not (shelf.is_due(x.shape) and _is_read_in_place(module, names, inputs)):
+        return
+    if all(tensor is None or place.shares(tensor) for tensor in inputs[:3]):
         plan = _engine.plan(options, x.dtype, x.device)
-        given = [tensor for tensor in inputs[:3] if tensor is not None]
-        if (on_gpu or plan.place.views_addresses) and all(map(plan.place.shares, given)):
-            if lengths is None:
-                _repeats[key] = _Repeat(module, names, plan, inputs)
-            else:
-                _ragged_repeats[key] = _RaggedRepeat(plan, inputs)
-            _last_shapes.pop(key, None)  # if calls keep missing, not each one pays for a new repeat
+        if lengths is None:
+            history.plain.add(_Repeat(module, names, plan, inputs))
+        else:
+            history.ragged.add(_RaggedRepeat(plan, inputs))
 
 
 def _is_read_in_place(module: nn.Module, names: Sequence[str], inputs: Inputs) -> bool:

@@ -8,11 +8,12 @@ import pytest
 
 import metalrnn as mr
 from metalrnn.backend import registry, selfcheck
-from metalrnn.backend.cpu import choice, machine, memory, rnn
+from metalrnn.backend.cpu import choice, machine, rnn
 from metalrnn.backend.cpu.plan import plan
 from metalrnn.backend.preference import preferring
 from metalrnn.backend.protocol import LayerSpec, State, Steps, Weights
 from metalrnn.refimpl._simd import target_for
+from tests.cpu.support import spoil_scratch
 from tests.support import (
     assert_all_close,
     assert_close,
@@ -41,13 +42,6 @@ def ragged(rng, T, B):
 def both_passes(way):
     cells_and_passes = itertools.product(("lstm", "gru"), (False, True))
     return [choice.kernel_name(*item, *way) for item in cells_and_passes]
-
-
-def spoil_scratch():
-    """Leave NaN where the next call will work."""
-    block = memory.take_scratch(1 << 22)
-    block.array[: 1 << 22] = 255
-    memory.return_scratch(block)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -9,10 +9,10 @@ import pytest
 
 import metalrnn as mr
 from metalrnn import _calls
-from metalrnn.backend.cpu import choice, script
+from metalrnn.backend.cpu import choice, replay, script
 from metalrnn.backend.cpu.plan import plan
 from metalrnn.backend.preference import preferring
-from tests.cpu.test_kernels import spoil_scratch
+from tests.cpu.support import python, spoil_scratch
 from tests.support import assert_close, random_case, reference, state_of
 
 T, B, I, H = 5, 3, 4, 6
@@ -207,3 +207,27 @@ def test_eight_threads_share_one_script(shape):
     with ThreadPoolExecutor(8) as executor:
         for got, wanted in zip(executor.map(call, cases * 20), want * 20, strict=True):
             assert all(map(np.array_equal, got, wanted))
+
+
+def test_many_shapes_are_seldom_recorded_but_a_frequent_one_is(general_calls, monkeypatch):
+    made, make = [], replay.Script
+    monkeypatch.setattr(replay, "Script", lambda *arguments: made.append(1) or make(*arguments))
+    gru = mr.GRU(I, H, device="cpu")
+    for steps in np.repeat([*range(1, 50)] * 3, 2):
+        gru(np.ones((steps, B, I), np.float32))
+    assert len(made) == 16
+    general_calls.clear()
+    for _ in range(100):
+        gru(np.ones((50, B, I), np.float32))
+    assert len(general_calls) == 32
+
+
+def test_a_repeat_compiles_nothing_that_the_first_call_did_not():
+    program = """
+        lstm, x = mr.LSTM(4, 6, device="cpu"), np.ones((5, 3, 4), np.float32)
+        lstm(x)
+        with mr.profile() as profile:
+            lstm(x), lstm(x), lstm(x)
+        print(profile.compiles, profile.launches)
+    """
+    assert python(program) == ["0", "3"]

@@ -1,9 +1,7 @@
 """The CPU device stays right and usable with many callers, forks, signals and little memory."""
 
 import os
-import subprocess
 import sys
-import textwrap
 import threading
 import time
 import tracemalloc
@@ -16,6 +14,7 @@ import pytest
 import metalrnn as mr
 from metalrnn.backend.cpu import memory, pool, threads
 from metalrnn.backend.preference import preferring
+from tests.cpu.support import python
 from tests.support import assert_same_bits, check_against_reference, random_case, run
 
 SPLIT_BY_ROWS, SPLIT_BY_UNITS = (30, 32), (30, 2)
@@ -25,15 +24,6 @@ SPLIT_BY_ROWS, SPLIT_BY_UNITS = (30, 32), (30, 2)
 def module():
     mr.set_num_threads(2)
     return mr.LSTM(24, 160, device="cpu", seed=0)
-
-
-def python(script):
-    """Run a script in a new process, and give what it prints."""
-    start = "import os, signal, threading, time, numpy as np, metalrnn as mr\n"
-    command = [sys.executable, "-c", start + textwrap.dedent(script)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
 
 
 def splits(profile):

@@ -31,8 +31,7 @@ def mps(monkeypatch, tmp_path):
 
     monkeypatch.setattr(_places, "find", find)
     monkeypatch.setattr("metalrnn.backend.selfcheck.cache_dir", lambda topic: tmp_path)
-    monkeypatch.setattr(_repeats, "_repeats", {})
-    monkeypatch.setattr(_repeats, "_ragged_repeats", {})
+    monkeypatch.setattr(_repeats, "_histories", {})
     _engine.plan.cache_clear()
     yield lookalike
     _engine.plan.cache_clear()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import metalrnn.torch as mt
-from metalrnn.torch import _arguments, _engine
+from metalrnn.torch import _arguments, _engine, _repeats
 from tests.pytorch.support import CELLS, LAYERS, B, H, I, Recorder, T, compare, floats, plain_call
 
 
@@ -174,3 +174,47 @@ def test_nothing_of_a_stream_is_kept_alive():
     references = [weakref.ref(thing) for thing in (x, lstm, lstm.weight_hh_l0.untyped_storage())]
     del x, lstm
     assert not any(reference() is not None for reference in references)
+
+
+@pytest.fixture
+def general_calls(monkeypatch):
+    """Grows by one for each call that is no repeat."""
+    calls, run = [], _arguments.run
+    monkeypatch.setattr(_arguments, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    return calls
+
+
+def test_the_first_step_of_each_sequence_does_not_displace_the_others(general_calls):
+    def use(cell, draw):
+        finals = []
+        for _ in range(7):
+            state = None
+            for _ in range(T):
+                state = cell(draw(B, I), state)
+            finals.append(state)
+        return finals
+
+    compare(nn.LSTMCell(I, H), use)
+    assert len(general_calls) == 4
+
+
+@torch.no_grad()
+def test_many_shapes_are_seldom_recorded_but_a_long_run_of_one_is(general_calls, monkeypatch):
+    made, make = [], _repeats._Repeat
+    monkeypatch.setattr(_repeats, "_Repeat", lambda *arguments: made.append(1) or make(*arguments))
+    gru = mt.GRU(I, H)
+    for steps in [*range(1, 11)] * 3:
+        warmed(gru, torch.ones(steps, B, I))
+    assert len(made) == 4
+    general_calls.clear()
+    for _ in range(100):
+        gru(torch.ones(11, B, I))
+    assert len(general_calls) == 32
+
+
+def test_repeats_go_with_their_module():
+    lstm = warmed(mt.LSTM(I, H), torch.ones(T, B, I))
+    key = id(lstm)
+    assert _repeats._histories[key].plain.items
+    del lstm
+    assert key not in _repeats._histories
