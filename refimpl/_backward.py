@@ -21,6 +21,7 @@ from metalrnn.refimpl._lane import (
 )
 from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._pack import backward_panel, copy_padded, vectors_in
+from metalrnn.refimpl._paired import multiply_paired, next_group
 from metalrnn.refimpl._product import (
     NOTHING,
     Region,
@@ -147,14 +148,14 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
     A panel of grad_h needs all the gates of the later step, but its own units need nothing else.
     So one task carries the later step's gradient to a panel, and takes that panel through this one.
     """
-    me.chunk_row = later_rows = 0
+    me.chunk_row = me.carries = later_rows = 0
     last = first - 1 if first or job.grad_h0 else 0  # the last carry gives only grad_h0
     for step in range(end - 1, last - 1, -1):
         go_to(job, me, step)
         if step < first:
             me.live = 0  # only the carry is left
         if later_rows or me.live:
-            while next_task(job, me, job.hh.panels, step & 1):
+            while next_group(job, me, job.hh.panels, step & 1):
                 _carry_and_step(job, me, me.task, later_rows)
         while next_task(job, me, job.hr.panels if me.live else 0, 0):
             _, unit, units = backward_panel(job, job.hr, me.direction, me.task)
@@ -162,6 +163,7 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
             rows = (me.chunk_row, me.chunk_row + me.live)
             _multiply_back(job, me, job.hr, me.task, tile, rows, NOTHING)
             _differentiate(job, me, unit, units, tile, (job.zeros, 0))
+        me.carries = job.paired * later_rows * me.live
         later_rows = me.live
         me.chunk_row += me.live
     return me.chunk_row
@@ -172,7 +174,10 @@ def _carry_and_step(job: Job, me: Worker, panel: int, later_rows: int) -> None:
     _, unit, units = backward_panel(job, job.hh, me.direction, panel)
     grad_h = (me.lane + job.h + unit * job.itemsize, job.h_row)
     later = (me.chunk_row - later_rows, me.chunk_row)
-    _multiply_back(job, me, job.hh, panel, grad_h, later, _saved_ahead(job, me, unit, units))
+    if job.paired and later_rows and me.live:
+        _multiply_back_paired(job, me, panel, grad_h[0])
+    else:
+        _multiply_back(job, me, job.hh, panel, grad_h, later, _saved_ahead(job, me, unit, units))
     zero_cut_rows(job, me, me.t + 1 - 2 * me.direction, grad_h, later_rows, units)
 
     start, row = _grads(me, job.hr, me.chunk_row)
@@ -222,6 +227,22 @@ def _multiply_back(
     shape = (rows[1] - rows[0], vectors_in(job, columns), matrix.gates * matrix.units)
     grads = _grads(me, matrix, rows[0])
     multiply(job, out, (job.zeros, 0), grads, weights, shape, ahead, job.streaming)
+
+
+@helper
+def _multiply_back_paired(job: Job, me: Worker, panel: int, grad_h: int) -> None:
+    """The later step's gradient, to a panel of grad_h. Each gate has its own rows of W_hh."""
+    (weights, row), unit, units = backward_panel(job, job.hh, me.direction, panel)
+    out = (grad_h, me.lane + job.carried + unit * job.itemsize)
+    addend = (out[1] if me.carries else job.zeros, job.zeros)
+    for gate in range(job.hh.gates):
+        current = _grads(me, job.hh, me.chunk_row)[0] + gate * job.H * job.itemsize
+        grads = (current - job.hh.grads_row, current)
+        right = (weights + gate * job.H * row, row, job.tile_vectors * job.vector_bytes)
+        multiply_paired(
+            job, me, out, addend, grads, right, vectors_in(job, units), (unit, unit + units)
+        )
+        addend = out
 
 
 @helper

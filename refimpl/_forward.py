@@ -15,6 +15,7 @@ from metalrnn.refimpl._lane import (
 )
 from metalrnn.refimpl._native import call, data, stride
 from metalrnn.refimpl._pack import forward_panel, strips, transpose_into_panel, vectors_in
+from metalrnn.refimpl._paired import multiply_paired, next_group
 from metalrnn.refimpl._product import (
     NOTHING,
     Region,
@@ -46,7 +47,7 @@ def forward(address: int) -> None:
     while join_lane(job, me):
         while next_task(job, me, 1, 0):
             _load_state(job, me)
-        first = 0
+        first = me.carries = 0
         while first < job.T and not cancelled(job):
             end = min(first + job.chunk_steps, job.T)
             _run_chunk(job, me, first, end)
@@ -54,7 +55,7 @@ def forward(address: int) -> None:
         close_lane(job, me)
         while next_task(job, me, 1, 0):
             _store_state(job, me)
-    if job.workers == 1:  # a stream runs the same job again
+    if job.workers == 1 and not job.paired:  # a stream runs the same job again
         job.flipped ^= job.T & 1
 
 
@@ -105,13 +106,14 @@ def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
             continue
         # Every other step goes backwards, to start with the weights that are still in the cache.
         backwards = (step & 1) ^ job.flipped
-        while next_task(job, me, job.step_tasks, backwards):
+        while next_group(job, me, job.step_tasks, backwards):
             low, high = share(job.hh.panels, job.step_tasks, me.task)
             _multiply_blocks(job, me, low, high, chunk_rows)
             _update_blocks(job, me, low, high)
         while next_task(job, me, job.hr.panels, backwards):
             _project(job, me, me.task)
         me.chunk_row += me.live
+        me.carries = job.paired
 
 
 @helper
@@ -167,8 +169,23 @@ def _multiply_blocks(job: Job, me: Worker, low: int, high: int, chunk_rows: int)
         elif job.saved:
             saved, saved_row = saved_block(job, me, me.t, unit)
             ahead = region(saved, me.live * saved_row)
-        _apply(job, me, job.hh, block, _tile(job, me, block - low), h, me.live, ahead)
+        if job.paired:
+            _apply_paired(job, me, block, low, high)
+        else:
+            _apply(job, me, job.hh, block, _tile(job, me, block - low), h, me.live, ahead)
         block += way
+
+
+@helper
+def _apply_paired(job: Job, me: Worker, block: int, low: int, high: int) -> None:
+    bias, _, width = forward_panel(job, job.hh, me.direction, block)
+    vectors, (row, distance) = vectors_in(job, job.hh.gates * width), strips(job, job.hh, width)
+    carried = me.lane + job.carried + block * PANEL_VECTORS * job.vector_bytes
+    out, addend = (_tile(job, me, block - low)[0], carried), (carried if me.carries else bias, bias)
+    h = (_h(job, me, me.step), _h(job, me, me.step + 1))
+    weights = (bias + vectors * job.vector_bytes, row, distance)
+    group = (low * job.vector_size, min(high * job.vector_size, job.H))
+    multiply_paired(job, me, out, addend, h, weights, vectors, group)
 
 
 @helper

@@ -98,6 +98,7 @@ class Job:
     slots: int = 0  # workers that a lane's tasks are dealt to
     seats: int = 0  # workers that may join a lane
     step_tasks: int = 0
+    paired: int = 0  # whether each lane has one row, and takes W_hh as in `_paired.py`
     flipped: int = 0  # whether the first step takes its blocks of units backwards
 
     # From the start of the job.
@@ -117,6 +118,7 @@ class Job:
     h_row: int = 0
     memory: int = 0  # (rows, H), or its gradient
     memory_row: int = 0
+    carried: int = 0  # if paired: the next step's product with W_hh, so far
     from_x: int = 0  # (blocks, chunk rows, gates, width): W_ih x + b_ih. Backward: grad_x
     from_x_block: int = 0
     from_x_row: int = 0
@@ -175,6 +177,8 @@ class Worker:
     t: int
     live: int  # the rows that take it
     chunk_row: int  # where they start in the chunk
+    groups_left: int  # of the paired step that it has taken
+    carries: int  # whether the step before has left `Job.carried` for it
 
 
 JOB_BYTES = record_dtype(Job).itemsize

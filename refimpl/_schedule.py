@@ -46,7 +46,7 @@ def enlist(job: Job, number: int) -> Worker:
     address = job.base + job.worker_records + number * job.worker_bytes
     me = worker_at(address)
     me.number, me.tile, me.visited = number, address + WORKER_RECORD_BYTES, 0
-    me.panel = me.tile + job.tile_bytes
+    me.panel, me.groups_left = me.tile + job.tile_bytes, 0
     return me
 
 

@@ -15,6 +15,8 @@ CACHE_BYTES = 1 << 20  # the weights that one core is taken to keep near it
 FLOPS = 1e11  # of one core, in float32
 SERIAL_SECONDS = 30e-6  # less work than this does not pay for a second thread
 
+_NEAR_BYTES = CACHE_BYTES // 6  # weights that are so few that reading them costs little
+_PAIRED_STEPS = 4
 _FEW_ROWS = 6  # with fewer, a product takes as long: it waits for its weights
 _MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
 _IN_PLACE_TOKENS = 16  # with more, packing pays for itself; backward, with twice as many
@@ -45,6 +47,7 @@ class Choice(NamedTuple):
     shares: int  # of the rows
     seats: int  # the most workers that one lane can use
     chunk_steps: int
+    paired: bool  # whether each weight of W_hh that is read serves two steps
 
 
 def kernel_name(cell: Cell, backward: bool, method: Method, split: Split) -> str:
@@ -91,7 +94,14 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
         chunk_steps = min(chunk_steps, -(-call.T // 3))
         seats = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[split]
     name = kernel_name(spec.cell, call.backward, method, split)
-    return Choice(name, method, split, workers, shares, min(seats, workers), chunk_steps)
+    can_pair = shares == B and split != "units" and method != "in_place" and not spec.proj_size
+    paired = can_pair and (bool(asked) or _pairing_pays(call))
+    return Choice(name, method, split, workers, shares, min(seats, workers), chunk_steps, paired)
+
+
+def _pairing_pays(call: Call) -> bool:
+    recurrent = weight_count(call.spec, True) * call.spec.dtype.itemsize
+    return call.T >= _PAIRED_STEPS and recurrent > _NEAR_BYTES
 
 
 def _method(call: Call) -> Method:
@@ -108,12 +118,12 @@ def _shares(call: Call, threads: int) -> int:
     """Shares of the rows never wait for each other, but each of them reads all the weights."""
     recurrent = weight_count(call.spec, True) * call.spec.dtype.itemsize
     fewest_rows = 64  # enough to hide the reading of weights that are far away
-    if recurrent <= CACHE_BYTES // 6:
+    if recurrent <= _NEAR_BYTES:
         fewest_rows = 2  # a step is too short to split by units
     elif recurrent <= CACHE_BYTES * 3 // 4:
         fewest_rows = 8
     shares = max(1, min(threads // call.spec.directions, call.B // fewest_rows))
-    small = weight_count(call.spec) * call.spec.dtype.itemsize <= CACHE_BYTES // 6
+    small = weight_count(call.spec) * call.spec.dtype.itemsize <= _NEAR_BYTES
     if call.backward and small and call.B // shares > _CHUNK_TOKENS:
         # Even one step would overflow a chunk, so each thread takes several shares in turn.
         return shares * min(2 * call.B // (shares * _CHUNK_TOKENS), _MOST_TURNS)

@@ -33,6 +33,7 @@ _METHODS = {"packed": _job.PACKED, "in_place": _job.IN_PLACE, "blas": _job.BLAS}
 _PAGE = 4096  # parts the threads' memory: a core fetches ahead as far as the end of a page
 _BLOCK_BYTES = 64 << 10  # of a panel. Shorter blocks cost more in starting and ending their tiles
 _TASK_ROWS = 48  # rows times blocks of units
+_PAIRED_GROUPS = 8  # more would read fewer weights, but wait for the cell more often
 _PLAIN_CHUNKS = 64  # the most that are added one after another, if the call is short enough
 
 
@@ -174,6 +175,7 @@ def _new_job(call: Call, choice: Choice) -> Job:
         workers=choice.workers,
         slots=slots,
         seats=choice.seats,
+        paired=choice.paired,
     )
 
 
@@ -200,7 +202,8 @@ def _lay_out_forward(job: Job, call: Call, rows: int, lane: Space, packed: Space
         matrix.packed = packed.take(0 if matrix.late else matrix.panels * matrix.panel_bytes)
     # A task's results fit in the first-level cache. A second one a slot leaves something to steal.
     tasks = max(_up(job.hh.panels * rows, _TASK_ROWS * job.slots), 2 if job.seats > 1 else 1)
-    job.step_tasks = min(job.hh.panels, tasks * job.slots)
+    job.step_tasks = min(job.hh.panels, _PAIRED_GROUPS if job.paired else tasks * job.slots)
+    job.carried = lane.take(job.paired * job.hh.panels * PANEL_VECTORS * job.vector_bytes)
 
     tokens, gates = rows * job.chunk_steps, job.ih.gates
     job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
@@ -221,6 +224,7 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: Space, packed: Spac
     tokens, matrices = rows * job.chunk_steps, (job.ih, job.hh, job.hr)
     job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
     job.h, job.memory = lane.take(rows * job.h_row), lane.take(rows * job.memory_row)
+    job.carried = lane.take(job.paired * job.h_row)
     job.transposed_row = _row(job, tokens)
     job.transposed = lane.take((max(job.ih.depth, job.H) + 1) * job.transposed_row)
     job.ih.panel_bytes = job.depth_block * PANEL_VECTORS * job.vector_bytes  # if it is packed late

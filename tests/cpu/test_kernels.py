@@ -84,11 +84,15 @@ def test_a_call_of_one_chunk_on_unfrozen_weights(spec, threads, many_cores):
     assert selfcheck.layer_failure(registry.get("cpu"), spec, T=50, B=3) is None
 
 
-@pytest.mark.parametrize("features", ["+sse2", "+sse2,+avx", "+avx512f", "+neon"])
-def test_every_vector_width_is_right(features, monkeypatch, request, rng):
-    monkeypatch.setattr(machine, "target", lambda size: target_for(features, size))
+@pytest.fixture(params=["+sse2", "+sse2,+avx", "+avx512f", "+neon"])
+def width(request, monkeypatch):
+    """The vectors and tiles of each kind of CPU."""
+    monkeypatch.setattr(machine, "target", lambda size: target_for(request.param, size))
     plan.cache_clear()
     request.addfinalizer(plan.cache_clear)
+
+
+def test_every_vector_width_is_right(width, rng):
     for kind, method in itertools.product(KINDS, ("packed", "in_place")):
         with preferring(*both_passes((method, "units"))):
             check_against_reference(make(kind), 8, 11, **ragged(rng, 8, 11))
@@ -197,3 +201,24 @@ def test_few_tokens_of_unfrozen_weights_are_not_packed():
         "lstm_forward_in_place_serial",
         "lstm_backward_in_place_serial",
     }
+
+
+@pytest.mark.parametrize("kind", [mr.LSTM, mr.GRU])
+@pytest.mark.parametrize(("threads", "dtype"), [(1, "float64"), (2, "float32")])
+def test_a_single_row_takes_the_recurrent_weights_for_two_steps(width, kind, threads, dtype, rng):
+    mr.set_num_threads(threads)
+    module = kind(7, 151, bidirectional=True, device="cpu", dtype=dtype, seed=0)
+    spec = LayerSpec(kind.__name__.lower(), 7, 151, 0, 2, True, np.dtype(dtype))
+    for T, backward in itertools.product((6, 512), (False, True)):
+        call = choice.Call(spec, T, 1, backward, frozen=not backward)
+        assert choice.choose(call, threads, 2, frozenset()).paired == (T > 6 or not backward)
+    for T, length in (5, 5), (40, 40), (41, 28), (42, 1), (40, 0), (301, 298):
+        spoil_scratch()
+        check_against_reference(module, T, 1, lengths=[length], resets=rng.random((T, 1)) < 0.1)
+
+
+def test_paired_steps_give_the_same_bits_in_every_call(rng):
+    mr.set_num_threads(1)
+    lstm, x = mr.LSTM(5, 130, device="cpu"), rng.standard_normal((7, 1, 5), np.float32)
+    first, *later = (lstm(x)[0] for _ in range(5))
+    assert all(np.array_equal(y, first) for y in later)

@@ -17,7 +17,7 @@ from metalrnn.backend.preference import preferring
 from tests.cpu.support import python
 from tests.support import assert_same_bits, check_against_reference, random_case, run
 
-SPLIT_BY_ROWS, SPLIT_BY_UNITS = (30, 32), (30, 2)
+SPLIT_BY_ROWS, SPLIT_BY_UNITS, PAIRED = (30, 32), (30, 2), (300, 1)
 
 
 @pytest.fixture
@@ -40,9 +40,11 @@ def test_eight_callers_at_once_get_the_bits_of_serial_calls(module):
         assert_same_bits(got, run(module, **case))
 
 
-@pytest.mark.parametrize("shape", [SPLIT_BY_ROWS, SPLIT_BY_UNITS])
+@pytest.mark.parametrize("shape", [SPLIT_BY_ROWS, SPLIT_BY_UNITS, PAIRED])
 def test_bits_do_not_depend_on_which_threads_turn_up(shape, module, many_cores, monkeypatch):
-    mr.set_num_threads(4)
+    mr.set_num_threads(2 if shape == PAIRED else 4)
+    if shape == PAIRED:
+        module = mr.LSTM(24, 160, bidirectional=True, device="cpu", seed=0)
     case = random_case(module, *shape)
     want = run(module, **case)
     monkeypatch.setattr(threads, "cores", lambda: 1)
@@ -56,6 +58,13 @@ def test_bits_do_not_depend_on_which_threads_turn_up(shape, module, many_cores, 
     monkeypatch.setattr(threads, "cores", lambda: 8)
     monkeypatch.setattr(pool, "run", one_after_another)
     assert_same_bits(run(module, **case), want)
+
+
+def test_two_threads_may_compete_for_the_paired_steps_of_one_row(module):
+    with preferring("lstm_forward_packed_rows", "lstm_backward_packed_rows"):
+        want = check_against_reference(module, 500, 1)
+        for _ in range(5):
+            assert_same_bits(run(module, **random_case(module, 500, 1)), want)
 
 
 def test_python_runs_on_while_a_kernel_does(module):
