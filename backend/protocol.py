@@ -17,7 +17,7 @@ from metalrnn.backend.layout import Layout
 if TYPE_CHECKING:
     from metalrnn.backend.ops import Ops
 
-# A device's own array: `numpy.ndarray` on the CPU, `GpuArray` elsewhere. Code that serves both
+# A device's own array: `numpy.ndarray` on the CPU, `View` elsewhere. Code that serves both
 # uses only `shape`, `dtype`, `swapaxes` and basic indexing.
 Array: TypeAlias = Any
 DType: TypeAlias = np.dtype[Any]

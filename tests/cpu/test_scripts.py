@@ -9,7 +9,7 @@ import pytest
 
 import metalrnn as mr
 from metalrnn import _calls
-from metalrnn.backend.cpu import choice, replay, script
+from metalrnn.backend.cpu import choice, replay, script, threads
 from metalrnn.backend.cpu.plan import plan
 from metalrnn.backend.preference import preferring
 from tests.cpu.support import python, spoil_scratch
@@ -231,3 +231,18 @@ def test_a_repeat_compiles_nothing_that_the_first_call_did_not():
         print(profile.compiles, profile.launches)
     """
     assert python(program) == ["0", "3"]
+
+
+def test_a_forked_child_replays_its_parents_script_on_threads_of_its_own():
+    program = """
+        mr.set_num_threads(2)
+        lstm = mr.LSTM(24, 160, device="cpu")
+        x = np.random.default_rng(0).standard_normal((30, 2, 24), np.float32)
+        want, *_ = [lstm(x)[0] for _ in range(3)]
+        if not os.fork():
+            lstm._caller.forward = None
+            print(np.array_equal(lstm(x)[0], want), threading.active_count(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(program) == ["True", str(min(2, threads.cores()))]
