@@ -90,9 +90,8 @@ def play(script: int, scratch: int, arrays: int) -> int:
     header = _header_at(script)
     for index in range(header.buffers if arrays else 0):
         array = load(arrays + _ITEMS_OFFSET + 8 * index)
-        if index < header.forms and not _has_form(
-            array, script + _HEADER_BYTES + index * _FORM_SPAN
-        ):
+        form = script + _HEADER_BYTES + index * _FORM_SPAN
+        if index < header.forms and not _has_form(array, form):
             return 0
         store(scratch + TABLE_BYTES + 8 * index, 0 if array == header.none else data(array))
     _table_at(scratch).scratch = scratch
@@ -109,10 +108,10 @@ def _has_form(array: int, address: int) -> bool:
         return False
     if not form.dtype:  # None
         return True
-    letters = load(load(array + DTYPE_OFFSET) + _LETTERS_OFFSET) ^ load(
-        form.dtype + _LETTERS_OFFSET
-    )
-    if letters & _LETTERS or load_byte(array + AXES_OFFSET) != form.axes:
+    letters = load(load(array + DTYPE_OFFSET) + _LETTERS_OFFSET)
+    if (letters ^ load(form.dtype + _LETTERS_OFFSET)) & _LETTERS:
+        return False
+    if load_byte(array + AXES_OFFSET) != form.axes:
         return False
     for axis in range(form.axes):
         size = address + _FORM_BYTES + 8 * axis

@@ -39,6 +39,12 @@ def random_case(module, T, B, seed=0):
     return {name: rng.standard_normal(shape).astype(module.dtype) for name, shape in shapes.items()}
 
 
+def unaligned(array):
+    view = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    view[...] = array
+    return view
+
+
 def named(y, state, gradients):
     h, c = state if isinstance(state, tuple) else (state, None)
     results = {"y": y, "h": h, "c": c}

@@ -95,13 +95,13 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
         seats = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[split]
     name = kernel_name(spec.cell, call.backward, method, split)
     can_pair = shares == B and split != "units" and method != "in_place" and not spec.proj_size
-    paired = can_pair and (bool(asked) or _pairing_pays(call))
+    pairing_pays = call.T >= _PAIRED_STEPS and _recurrent_bytes(spec) > _NEAR_BYTES
+    paired = can_pair and (bool(asked) or pairing_pays)
     return Choice(name, method, split, workers, shares, min(seats, workers), chunk_steps, paired)
 
 
-def _pairing_pays(call: Call) -> bool:
-    recurrent = weight_count(call.spec, True) * call.spec.dtype.itemsize
-    return call.T >= _PAIRED_STEPS and recurrent > _NEAR_BYTES
+def _recurrent_bytes(spec: LayerSpec) -> int:
+    return weight_count(spec, True) * spec.dtype.itemsize
 
 
 def _method(call: Call) -> Method:
@@ -116,7 +116,7 @@ def _method(call: Call) -> Method:
 
 def _shares(call: Call, threads: int) -> int:
     """Shares of the rows never wait for each other, but each of them reads all the weights."""
-    recurrent = weight_count(call.spec, True) * call.spec.dtype.itemsize
+    recurrent = _recurrent_bytes(call.spec)
     fewest_rows = 64  # enough to hide the reading of weights that are far away
     if recurrent <= _NEAR_BYTES:
         fewest_rows = 2  # a step is too short to split by units

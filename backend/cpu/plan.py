@@ -99,7 +99,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     packed_start = space.take(packed_bytes if packs and not keeps_packed else 0)
     return Plan(
         kernel=choice.kernel,
-        image=array("q", _words(job)).tobytes().ljust(counters.stop, b"\0"),
+        image=array("q", words_of(job)).tobytes().ljust(counters.stop, b"\0"),
         write=_call_fields(call).pack_into,
         counters=counters,
         cancelled=job.cancelled,
@@ -133,12 +133,12 @@ def _call_fields(call: Call) -> struct.Struct:
     return struct.Struct(f"{(JOB_BYTES - CALL_FIELDS - unused) // 8}q{unused}x{8 * weights}s")
 
 
-def _words(record: Any) -> Iterator[int]:
+def words_of(record: Any) -> Iterator[int]:
     for value in vars(record).values():
         if isinstance(value, int):
             yield value
         else:
-            yield from _words(value)
+            yield from words_of(value)
 
 
 def _new_job(call: Call, choice: Choice) -> Job:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from metalrnn.backend import events
 from metalrnn.backend.cpu import choice, machine, memory, pool, threads
-from metalrnn.backend.cpu.plan import Space, field_offset
+from metalrnn.backend.cpu.plan import Space, field_offset, words_of
 from metalrnn.backend.cpu.recording import NotedJob, Recorder
 from metalrnn.backend.cpu.rnn import LONG_SECONDS
 from metalrnn.backend.cpu.threads import HostTeam
@@ -14,7 +14,7 @@ from metalrnn.backend.errors import UnrecordableError
 from metalrnn.backend.preference import preferred
 from metalrnn.backend.protocol import Array, HostArrays
 from metalrnn.backend.view import View
-from metalrnn.refimpl._job import JOB_BYTES, LINE
+from metalrnn.refimpl._job import JOB_BYTES
 from metalrnn.refimpl._native import DATA_OFFSET, STRIDES_OFFSET
 from metalrnn.refimpl._script import MOST_AXES, MOST_STAGES, TABLE_BYTES, Form, Header, Step
 
@@ -46,7 +46,7 @@ class Script:
         buffers, space = recorder.arguments + len(results), Space()
         space.take(TABLE_BYTES + 8 * buffers)
         homes = _homes(recorder, results, space)
-        words = [*vars(Header(len(jobs), len(given), buffers, id(None))).values()]
+        words = [*words_of(Header(len(jobs), len(given), buffers, id(None)))]
         words += [word for argument in given for word in _form(argument)]
         self._scratch_bytes = 0
         for job in jobs:
@@ -118,7 +118,7 @@ def _form(argument: Array) -> Iterator[int]:
     else:
         form = Form(id(type(argument)), id(argument.dtype), argument.itemsize, argument.ndim)
         shape, strides = argument.shape, argument.strides
-    yield from (*vars(form).values(), *_padded(shape, MOST_AXES), *_padded(strides, MOST_AXES))
+    yield from (*words_of(form), *_padded(shape, MOST_AXES), *_padded(strides, MOST_AXES))
 
 
 class _Image:
@@ -128,10 +128,12 @@ class _Image:
         self._plan, self._homes, self._start = job.plan, homes, start
         arrays = [(field_offset("order") + 8 * n, a) for n, a in enumerate(job.arrays)]
         arrays += [(JOB_BYTES + 8 * n, a) for n, a in enumerate(job.weights)]
-        self._job = -(-len(arrays) * _ARRAY_BYTES // LINE) * LINE
+        space = Space()
+        space.take(len(arrays) * _ARRAY_BYTES)
+        self._job = space.take(job.plan.scratch_bytes)
         self._words = array("q", bytes(self._job) + job.plan.image)
         self._links: list[int] = []
-        self.end = start + self._job + job.plan.scratch_bytes
+        self.end = start + space.size
 
         base, packed = start + self._job, self._job + field_offset("packed")
         self._set(self._job + field_offset("T"), job.T)
@@ -152,7 +154,7 @@ class _Image:
         drivers = [stage.address for stage in plan.stages[plan.keeps_packed :]]
         sizes = 8 * len(self._words), len(self._links) // 2, len(drivers)
         step = Step(self._start, self._job, *sizes, plan.counters.stop - plan.counters.start)
-        return [*vars(step).values(), *_padded(drivers, MOST_STAGES), *self._words, *self._links]
+        return [*words_of(step), *_padded(drivers, MOST_STAGES), *self._words, *self._links]
 
     def _describe(self, view: View, place: int) -> None:
         (buffer, offset), itemsize = self._homes[view.buffer], view.dtype.itemsize

@@ -8,6 +8,7 @@ from torch import Tensor
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.launchers.cuda import CudaLauncher
 from metalrnn.torch import _indices
+from metalrnn.torch._places import checked_address
 from metalrnn.torch._resident import ALIGNMENT, Block, Resident, float_count, new_block
 
 
@@ -25,9 +26,7 @@ class _Launcher(CudaLauncher):
         return new_block((float_count(nbytes),), (1,), self._home)
 
     def adopt(self, tensor: Tensor) -> tuple[Block, int]:
-        address = tensor.data_ptr()
-        if not address and tensor.numel():
-            raise RuntimeError("a tensor has no memory: its storage has been freed")
+        address = checked_address(tensor)
         skew = address % ALIGNMENT
         return Block(tensor, address - skew), skew // tensor.itemsize
 

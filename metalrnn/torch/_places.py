@@ -75,10 +75,16 @@ class _Capsule:
         return self.capsule
 
 
+def checked_address(tensor: Tensor) -> int:
+    address = tensor.data_ptr()
+    if not address and tensor.numel():
+        raise RuntimeError("a tensor has no memory: its storage has been freed")
+    return address
+
+
 def host_view(tensor: Tensor) -> NDArray[Any]:
     """A CPU tensor's memory. `Tensor.numpy` would forbid its owner ever to resize it again."""
-    if not tensor.data_ptr() and tensor.numel():  # NumPy would put garbage in its place
-        raise RuntimeError("a tensor has no memory: its storage has been freed")
+    checked_address(tensor)  # NumPy would put garbage in place of a freed storage
     if tensor.is_neg():  # a lazy negation, which is not in the memory
         tensor = tensor.resolve_neg()
     return np.from_dlpack(_Capsule(_to_dlpack(tensor)))

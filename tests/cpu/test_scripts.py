@@ -13,7 +13,7 @@ from metalrnn.backend.cpu import choice, replay, script, threads
 from metalrnn.backend.cpu.plan import plan
 from metalrnn.backend.preference import preferring
 from tests.cpu.support import python, spoil_scratch
-from tests.support import assert_close, random_case, reference, state_of
+from tests.support import assert_close, random_case, reference, state_of, unaligned
 
 T, B, I, H = 5, 3, 4, 6
 
@@ -91,12 +91,6 @@ def test_a_script_gives_the_bits_and_layouts_of_the_general_route(seed, many_cor
         for ours, theirs in zip(got, want, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
             assert ours.flags.c_contiguous == theirs.flags.c_contiguous and ours.flags.writeable
-
-
-def unaligned(array):
-    result = np.ndarray(array.shape, array.dtype, np.zeros(array.nbytes + 1, np.uint8), 1)
-    result[...] = array
-    return result
 
 
 @pytest.mark.parametrize("name", ["x", "h0", "c0"])

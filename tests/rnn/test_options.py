@@ -18,6 +18,7 @@ from tests.support import (
     reference,
     run,
     state_of,
+    unaligned,
 )
 
 T, B, I, H = 6, 4, 5, 7
@@ -143,12 +144,6 @@ def test_no_rows(make, device):
 def stepped(array):
     room = np.full([2 * n + 1 for n in array.shape], np.nan, array.dtype)
     view = room[(slice(1, None, 2),) * array.ndim]
-    view[...] = array
-    return view
-
-
-def unaligned(array):
-    view = np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
     view[...] = array
     return view
 
