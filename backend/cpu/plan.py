@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from metalrnn.backend.cpu import machine
-from metalrnn.backend.cpu.choice import CACHE_BYTES, Call, Choice, choose, weight_count
+from metalrnn.backend.cpu.choice import (
+    CACHE_BYTES,
+    SERIAL_SECONDS,
+    Call,
+    Choice,
+    choose,
+    weight_count,
+)
 from metalrnn.backend.protocol import LayerSpec, Weights
 from metalrnn.refimpl import _job
 from metalrnn.refimpl._backward import backward
@@ -51,6 +58,11 @@ class Plan(NamedTuple):
     workers: int
     crowded: bool  # whether the thread count is above the number of cores
     seconds: float  # roughly, on one core
+
+    @property
+    def is_short(self) -> bool:
+        """If so it serves any thread count. Looking that up costs a fifth of a streaming step."""
+        return self.workers == 1 and self.seconds < SERIAL_SECONDS
 
 
 class Space:

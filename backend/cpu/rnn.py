@@ -48,6 +48,7 @@ class CpuLayer:
         self.spec, self.frozen = spec, frozen
         self.weights, self._weight_ids = tuple(weights), _ids(weights)
         self.packed: Block | None = None
+        self._last: tuple[object, Plan] | None = None  # a short forward plan, and what it is for
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must not keep the addresses of the original's arrays."""
@@ -56,7 +57,13 @@ class CpuLayer:
     def forward(
         self, x: Array, initial: State, steps: Steps, y: Array, final: State, saved: Array | None
     ) -> None:
-        self._run(self._plan(x.shape, False, False), steps, (x, *initial, saved, y, *final), ())
+        key, last = (x.shape, preferred()), self._last
+        if last and last[0] == key:
+            job = last[1]
+        else:
+            job = self._plan(x.shape, False, False)
+            self._last = (key, job) if job.is_short else None
+        self._run(job, steps, (x, *initial, saved, y, *final), ())
 
     def backward(
         self,

@@ -61,8 +61,7 @@ class Script:
         self._kernels = [plan.kernel for plan in plans]
         self._workers, self._crowded = max(plan.workers for plan in plans), plans[0].crowded
         self._preferred = preferred()
-        # Looking up the thread count would be a fifth of a streaming step, and cannot change it.
-        is_short = self._workers == 1 and all(p.seconds < choice.SERIAL_SECONDS for p in plans)
+        is_short = all(plan.is_short for plan in plans)
         self._conditions = None if is_short else _conditions(threads.host_team())
 
     def is_current(self, team: HostTeam | None) -> bool:
