@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events, memory
-from metalrnn.backend.cpu import gates, machine, ops, replay, rnn
+from metalrnn.backend.cpu import gates, machine, ops, replay, results, rnn
 from metalrnn.backend.cpu.copy import copy, fill
-from metalrnn.backend.cpu.memory import ALIGNED_BYTES, result_bytes
 from metalrnn.backend.dropout import mask_arguments
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.protocol import DTYPES, DType, LayerSpec
@@ -40,9 +39,7 @@ class CpuDevice:
     def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
         if (nbytes := math.prod(shape) * dtype.itemsize) > memory.PHYSICAL_BYTES:
             raise memory.too_large(f"an array of shape {shape}", nbytes)
-        if nbytes < ALIGNED_BYTES:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, result_bytes(nbytes))
+        return results.empty(shape, dtype, nbytes)
 
     def upload(self, data: NDArray[Any], dtype: DType) -> NDArray[Any]:
         result = self.empty(data.shape, dtype)

@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from metalrnn.backend.cpu.memory import ALIGNED_BYTES, result_bytes
 from metalrnn.backend.cpu.recording import Recorder
+from metalrnn.backend.cpu.results import ALIGNED_BYTES, result_bytes
 from metalrnn.backend.cpu.rnn import CpuLayer
 from metalrnn.backend.cpu.script import Script
 from metalrnn.backend.cpu.threads import host_team

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from metalrnn.backend import events
-from metalrnn.backend.cpu import choice, memory, pool, threads
+from metalrnn.backend.cpu import choice, memory, pool, results, threads
 from metalrnn.backend.cpu.choice import Call
 from metalrnn.backend.cpu.memory import Block
 from metalrnn.backend.cpu.plan import CALL_FIELDS, Plan, plan
@@ -83,7 +83,7 @@ class CpuLayer:
         self._run(job, steps, arrays, grad_weights)
 
     def _empty_like(self, array: Array) -> Array:
-        return np.empty_like(array)
+        return results.empty(array.shape, array.dtype, array.nbytes)
 
     def _plan(self, shape: tuple[int, int, int], backward: bool, grad_x: bool) -> Plan:
         T, B, _ = shape

@@ -16,7 +16,7 @@ from metalrnn.backend.launchers import nvrtc
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
 from metalrnn.backend.launchers.cuda_series import Chains, CudaProgram
 from metalrnn.backend.launchers.cuda_source import OVERLAPPING, PARAMS_START, is_for_series
-from metalrnn.backend.launchers.pool import Lease, Pool
+from metalrnn.backend.leases import Lease, Pool
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
 

@@ -9,7 +9,7 @@ from metalrnn.backend import emulator
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers.base import Launcher
 from metalrnn.backend.launchers.metal import Memory, MetalLauncher, MetalProgram
-from metalrnn.backend.launchers.pool import Lease
+from metalrnn.backend.leases import Lease
 from metalrnn.shaders import Shader
 
 

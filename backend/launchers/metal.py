@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Launcher
-from metalrnn.backend.launchers.pool import Lease, Pool
+from metalrnn.backend.leases import Lease, Pool
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from metalrnn.backend.cpu.recording import Recorder
 from metalrnn.backend.cpu.replay import maker
+from metalrnn.backend.cpu.results import POOLED_BYTES
 from metalrnn.backend.cpu.script import Script
 from metalrnn.backend.errors import UnrecordableError
 from metalrnn.backend.view import View
@@ -17,8 +18,6 @@ from metalrnn.torch._call import Inputs
 from metalrnn.torch._engine import Plan
 from metalrnn.torch._places import TEAM
 from metalrnn.torch._stage import MOST_RECORDINGS, Pass, rehearse
-
-_SMALL_BYTES = 1 << 20  # torch allocates these sooner. Its larger ones often get fresh, slow pages
 
 _address = Tensor.data_ptr
 
@@ -62,7 +61,7 @@ class CpuPlayer:
 
     def _maker(self, view: View) -> Callable[[], Tensor]:
         (shape, strides, _), plan = view.layout, self._plan
-        if view.layout.size * view.dtype.itemsize < _SMALL_BYTES:
+        if view.layout.size * view.dtype.itemsize < POOLED_BYTES:  # torch makes these sooner
             return partial(torch.empty_strided, shape, strides, dtype=plan.dtype, device=plan.home)
         new_array = maker(view)
         return lambda: torch.from_numpy(new_array())

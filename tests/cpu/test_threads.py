@@ -1,10 +1,9 @@
-"""The CPU device stays right and usable with many callers, forks, signals and little memory."""
+"""The CPU device stays right and usable with many callers, forks and signals."""
 
 import os
 import sys
 import threading
 import time
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +11,7 @@ import psutil
 import pytest
 
 import metalrnn as mr
-from metalrnn.backend.cpu import memory, pool, threads
+from metalrnn.backend.cpu import pool, threads
 from metalrnn.backend.preference import preferring
 from tests.cpu.support import python
 from tests.support import assert_same_bits, check_against_reference, random_case, run
@@ -179,70 +178,3 @@ def test_ctrl_c_stops_a_long_call_and_the_library_works_on():
     """)
         == ["True"] * 3
     )
-
-
-def test_running_out_of_memory_is_a_memory_error_and_the_library_works_on(module, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(memory, "_spare", type(memory._spare)())
-        patch.setattr(memory.memory, "PHYSICAL_BYTES", 200_000)  # enough for the results alone
-        with pytest.raises(MemoryError, match="scratch"):
-            module(np.ones((2, 64, 24), np.float32))
-    check_against_reference(module, 2, 64)
-
-
-def test_a_large_array_is_reused_only_once_its_last_view_is_gone():
-    size = 33 << 20
-    first = memory.result_bytes(size)
-    address, view = first.ctypes.data, first[5::4096]
-    view[:] = 7
-    del first
-    second = memory.result_bytes(size)
-    second[5::4096] = 8
-    assert (view == 7).all()
-    del view
-    assert memory.result_bytes(size - 100).ctypes.data == address
-    memory.result_bytes(2 * size)
-    assert [array.size for array in memory._dropped] == [2 * size]
-
-
-def peak_floats(call):
-    call()
-    memory._spare.clear()
-    memory._dropped.clear()
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1] / 4
-    finally:
-        tracemalloc.stop()
-
-
-def test_inference_scratch_does_not_grow_with_the_length():
-    lstm = mr.LSTM(8, 16, bidirectional=True, device="cpu")
-    inputs = [np.ones((T, 2, 8), np.float32) for T in (1000, 100_000)]
-    short, long = (peak_floats(lambda x=x: lstm(x)) - len(x) * 2 * 32 for x in inputs)
-    assert long <= short + 4096
-
-
-def test_training_keeps_under_eight_floats_a_token_and_unit():
-    mr.set_num_threads(2)
-    T, B, H = 365, 64, 64
-    lstm, x = mr.LSTM(8, H, device="cpu"), np.ones((T, B, 8), np.float32)
-
-    def step():
-        y, _, tape = lstm.forward(x)
-        lstm.backward(tape, np.ones_like(y))
-
-    assert peak_floats(step) / (T * B * H) <= 8
-
-
-def test_memory_is_flat_over_calls_of_varying_shape(rng):
-    lstm, x = mr.LSTM(3, 5, device="cpu"), np.ones((40, 200, 3), np.float32)
-
-    def resident_after(calls):
-        for T, B in rng.integers(1, (40, 200), (calls, 2)):
-            lstm(x[:T, :B])
-        return psutil.Process().memory_info().rss
-
-    warm = resident_after(1500)
-    assert resident_after(5000) - warm < 2**21

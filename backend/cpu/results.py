@@ -1,0 +1,79 @@
+"""Memory for arrays that the caller may keep. Fresh pages are slow to touch, so it is reused."""
+
+import contextlib
+import ctypes
+import mmap
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from metalrnn.backend import memory
+from metalrnn.backend.cpu.memory import Block, Bytes, aligned_bytes
+from metalrnn.backend.leases import Lease, Pool
+from metalrnn.backend.protocol import DType
+
+ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
+POOLED_BYTES = 1 << 18  # from here on, malloc is apt to give a freed array's pages back
+
+_POOL_BYTES = 64 << 20
+_LARGE_BYTES = _POOL_BYTES // 2  # these would empty the pool, and have a list of their own
+_MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # a Python built on an old Linux lacks Linux's number
+
+_pool = Pool(Block, lambda block: None, _POOL_BYTES)
+_dropped: deque[Bytes] = deque(maxlen=4)
+
+
+def empty(shape: tuple[int, ...], dtype: DType, nbytes: int) -> NDArray[Any]:
+    if nbytes < ALIGNED_BYTES:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, result_bytes(nbytes))
+
+
+def result_bytes(size: int) -> Bytes:
+    """Aligned garbage."""
+    if POOLED_BYTES <= size < _LARGE_BYTES:
+        return np.asarray(_Leased(_pool.take(size)))[:size]
+    if not _LARGE_BYTES <= size <= memory.PHYSICAL_BYTES // 32:
+        return aligned_bytes(size)
+    spare = _take_dropped(size)
+    return np.asarray(_Loan(aligned_bytes(size) if spare is None else spare))[:size]
+
+
+class _Leased:
+    """The owner of a pooled array's memory, which goes back when the last view is gone."""
+
+    __slots__ = ("__array_interface__", "_lease")
+
+    def __init__(self, lease: Lease[Block]) -> None:
+        self._lease, self.__array_interface__ = lease, lease.block.interface
+
+
+def _take_dropped(size: int) -> Bytes | None:
+    """If none suits, the shapes have changed: all are freed, so as not to add to the next peak."""
+    others: list[Bytes] = []
+    with contextlib.suppress(IndexError):
+        while not size <= (array := _dropped.pop()).size <= size + size // 8:
+            others.append(array)
+        _dropped.extend(reversed(others))
+        return array
+    return None
+
+
+class _Loan:
+    """The owner of a large array's memory, which it keeps for reuse when the last view is gone."""
+
+    _advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+    _page, _free, _keep = mmap.PAGESIZE, _MADV_FREE, _dropped.append  # globals may go first
+
+    def __init__(self, array: Bytes) -> None:
+        self._array, self.__array_interface__ = array, array.__array_interface__
+
+    def __del__(self) -> None:
+        # The system may take the pages back if it runs short. Until then they cost no fault.
+        address, page = self.__array_interface__["data"][0], self._page
+        self._advise(address + -address % page, (self._array.size // page - 1) * page, self._free)
+        self._keep(self._array)
