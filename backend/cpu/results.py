@@ -15,7 +15,7 @@ from metalrnn.backend.leases import Lease, Pool
 from metalrnn.backend.protocol import DType
 
 ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
-POOLED_BYTES = 1 << 18  # from here on, malloc is apt to give a freed array's pages back
+POOLED_BYTES = 1 << 20  # malloc is apt to give their pages back. Leases would slow smaller calls
 
 _POOL_BYTES = 64 << 20
 _LARGE_BYTES = _POOL_BYTES // 2  # these would empty the pool, and have a list of their own

@@ -47,7 +47,7 @@ def test_dropped_arrays_of_many_sizes_keep_64_mb_at_most(rng):
     results._pool.trim(0)
     tracemalloc.start()
     try:
-        arrays = [results.result_bytes(int(2**power)) for power in rng.uniform(18, 24, 100)]
+        arrays = [results.result_bytes(int(2**power)) for power in rng.uniform(20, 24, 100)]
         in_use = tracemalloc.get_traced_memory()[0]
         del arrays
         assert 32 << 20 < tracemalloc.get_traced_memory()[0] < 65 << 20 < in_use / 2
