@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from metalrnn import _operands, _placement
 from metalrnn._network import Dropout, Network, Saved
 from metalrnn._operands import Axes, HostOperands, Operand
+from metalrnn._repeats import Given, converted
 from metalrnn._weights import Parameters
 from metalrnn.backend.protocol import Device, LayerSpec, State, Steps
 
@@ -60,21 +61,26 @@ class Caller:
         if device != "auto":
             self._place(None, 1, 1, training=False)  # refuses weights that are too large
 
-    def infer(
-        self, parameters: Parameters, given: tuple[Any, Any, Any], lengths: Any, resets: Any
-    ) -> Any:
-        """y, h and c, from x, h0 and c0."""
-        if lengths is not None or resets is not None:
-            return self.forward(parameters, *given, lengths, resets, None, keep=False)[:3]
+    def infer(self, parameters: Parameters, given: Given, lengths: Any) -> Any:
+        """y, h and c."""
+        if lengths is not None:
+            return self._infer_afresh(parameters, given, lengths)
         repeats = parameters.repeats
-        if results := repeats.latest(given) or repeats.search(given):
+        if results := repeats.latest(given):
             return results
-        results = self.forward(parameters, *given, None, None, None, keep=False)[:3]
+        given = converted(given, self.dtype)
+        if results := repeats.search(given):
+            return results
+        results = self._infer_afresh(parameters, given, None)
         if repeats.is_due(given, self.dtype):
             axes, _ = self._layout(given[0].shape)
             device = self._place(None, *axes.sizes(given[0].shape), training=False)
             repeats.record(parameters.on(device), axes, given)
         return results
+
+    def _infer_afresh(self, parameters: Parameters, given: Given, lengths: Any) -> Any:
+        x, h0, c0, resets = given
+        return self.forward(parameters, x, h0, c0, lengths, resets, None, keep=False)[:3]
 
     def forward(
         self,

@@ -38,7 +38,7 @@ class GRU(Recurrent):
         resets: ArrayLike | None = None,
     ) -> tuple[Operand, Operand]:
         """Inference: return `y, h`. `state` is h0; the rest is as in `LSTM`."""
-        y, h, _ = self._caller.infer(self._parameters, (x, state, None), lengths, resets)
+        y, h, _ = self._caller.infer(self._parameters, (x, state, None, resets), lengths)
         return y, h
 
     def forward(

@@ -59,7 +59,7 @@ class LSTM(Recurrent):
             resets: Booleans shaped like x without its last axis. True starts a new sequence.
         """
         h0, c0 = _pair(state)
-        y, h, c = self._caller.infer(self._parameters, (x, h0, c0), lengths, resets)
+        y, h, c = self._caller.infer(self._parameters, (x, h0, c0, resets), lengths)
         return y, (h, c)
 
     def forward(

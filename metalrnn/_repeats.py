@@ -1,4 +1,4 @@
-"""Serves a plain call on NumPy arrays that differs from earlier ones only in its values.
+"""Serves a call on NumPy arrays that differs from earlier ones only in its values.
 
 A stream makes thousands of those, and checking and carrying the arguments would cost three times
 as much as the kernel.
@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from metalrnn._network import NO_STEPS, Network
+from metalrnn._network import Network
 from metalrnn._operands import Axes
 from metalrnn._shelf import Shelf
-from metalrnn.backend.protocol import Array, Device, DType, HostArrays, Layer, Replay, State
+from metalrnn.backend.protocol import Array, Device, DType, HostArrays, Layer, Replay, State, Steps
 
 _REMEMBERED = 16  # layouts of the arguments
+_CONVERTED_SIZE = 1 << 16  # a larger array waits until the call has been checked
 
-# x, h0 and c0, unchecked.
+# x, h0, c0 and resets, unchecked.
 Given = tuple[Any, ...]
 
 
@@ -34,10 +35,8 @@ class Repeats:
         self._replays: dict[Hashable, Replay] = {}  # the shelf's, the newest for each key
 
     def search(self, given: Given) -> HostArrays | None:
-        """y, h and c from a replay other than the latest, if one serves the call."""
+        """y, h and c from the replay for these layouts, if one serves the call."""
         replay = self._replays.get(_layouts(given), _decline) if self._replays else _decline
-        if replay is self.latest:
-            return None
         self.latest = replay
         return replay(given)
 
@@ -46,7 +45,7 @@ class Repeats:
         key = _layouts(given)
         if key is None or self._replays.get(key) is _decline:
             return False
-        is_borrowed = all(a is None or (a.dtype == dtype and a.flags.aligned) for a in given)
+        is_borrowed = all(a is None or (a.dtype == dtype and a.flags.aligned) for a in given[:3])
         return is_borrowed and self._shelf.is_due(key)
 
     def record(self, network: Network, axes: Axes, given: Given) -> None:
@@ -54,6 +53,19 @@ class Repeats:
         self.latest = replay or _decline
         self._shelf.add((_layouts(given), replay or _decline))
         self._replays = dict(reversed(self._shelf.items))
+
+
+def converted(given: Given, dtype: DType) -> Given:
+    """Small NumPy arrays of other floats in the module's type, which is all that replays take."""
+    floats = [
+        a.astype(dtype) if type(a) is np.ndarray and _is_converted(a, dtype) else a
+        for a in given[:3]
+    ]
+    return *floats, given[3]
+
+
+def _is_converted(array: Array, dtype: DType) -> bool:
+    return bool(array.dtype != dtype and array.dtype.kind == "f" and array.size <= _CONVERTED_SIZE)
 
 
 def _layouts(given: Given) -> Hashable:
@@ -69,10 +81,11 @@ def _layouts(given: Given) -> Hashable:
 def _infer(
     network: Network, axes: Axes, device: Device, layers: Sequence[Layer], given: Sequence[Array]
 ) -> list[Array]:
-    x, *state = given
+    x, *state, resets = given
+    steps = Steps(None, None if resets is None else axes.sequence_in(resets))
     initial = State(*(None if part is None else axes.state_in(part) for part in state))
     stand_in = Network(device, network.specs, layers)
-    y, final, _ = stand_in.forward(axes.sequence_in(x), initial, NO_STEPS, None, False)
+    y, final, _ = stand_in.forward(axes.sequence_in(x), initial, steps, None, False)
     return [
         axes.sequence_out(y),
         *(None if part is None else axes.state_out(part) for part in final),

@@ -24,7 +24,7 @@ class NotedJob(NamedTuple):
 
 
 class Recorder:
-    """Stands in for the device in a pass of recurrent layers with no lengths, resets or dropout.
+    """Stands in for the device in a pass of recurrent layers with no lengths and no dropout.
 
     A buffer is a number: from 1 on those of the pass's arguments, and then the new ones.
     """
@@ -73,10 +73,10 @@ class _NotingLayer(rnn.CpuLayer):
     def _run(
         self, job: Plan, steps: Steps, arrays: tuple[Array, ...], grad_weights: Sequence[Weights]
     ) -> None:
-        if any(part is not None for part in steps) or (job.keeps_packed and not self.packed):
+        if steps.lengths is not None or (job.keeps_packed and not self.packed):
             raise UnrecordableError
         T, B, _ = arrays[0].shape
-        arrays = *rnn.ranks(None, T, B), None, *arrays
+        arrays = *rnn.ranks(None, T, B), steps.resets, *arrays
         weights = tuple(array for own in (*self.weights, *grad_weights) for array in own)
         packed = self.packed if job.keeps_packed else None
         self._recorder.jobs.append(NotedJob(job, T, arrays, weights, packed))

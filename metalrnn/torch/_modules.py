@@ -87,11 +87,14 @@ class _Layers(Recurrent, nn.RNNBase):
 
     def _forward_padded(self, x: Tensor, hx: Any, lengths: Any, resets: Any) -> Sequence[Tensor]:
         rank = _arguments.rank(self.mode, x, (2, 3))
+        if resets is not None:
+            resets = _arguments.as_resets(x, resets)
+            may_repeat = lengths is None and not is_compiling()
+            if may_repeat and (results := _repeats.run(self, x, hx, resets)):
+                return results
         options = self._options("TF" if rank == 2 else "BTF" if self.batch_first else "TBF")
         if lengths is not None:
             lengths = _arguments.as_lengths(options, x, lengths)
-        if resets is not None:
-            resets = _arguments.as_resets(x, resets)
         inputs = self._inputs(options, x, hx, lengths, resets)
         return self._run(self._flat_weights_names, options, inputs)
 

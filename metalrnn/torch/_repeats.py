@@ -42,11 +42,14 @@ class _Repeat:
         self._weight_count = len(inputs) - FIRST_WEIGHT
         self._state_type: type = type(None) if h is None else Tensor if c is None else tuple
         self._state_count = (h is not None) + (c is not None)
-        self._nones = (None,) * (FIRST_WEIGHT - 1 - self._state_count)
+        self._has_resets = inputs[4] is not None
+        self._nones = (None,) * (3 - self._state_count)  # the rest of the state, and the lengths
         self._grad_enabled, self._recorded = is_grad_enabled(), _autograd.wants_gradient(inputs)
         self._passes = ReplayedPasses(plan, inputs)
 
-    def serve(self, attributes: dict[str, Any], x: Any, hx: Any) -> Sequence[Tensor] | None:
+    def serve(
+        self, attributes: dict[str, Any], x: Any, hx: Any, resets: tuple[Tensor, ...]
+    ) -> Sequence[Tensor] | None:
         parameters = attributes["_parameters"]
         try:
             weights = self._get_weights(parameters)
@@ -61,14 +64,15 @@ class _Repeat:
         state: Any = hx if self._state_count == 2 else (hx,) * self._state_count
         if not (
             len(state) == self._state_count
-            and self._passes.fit(x, *state, *weights)
+            and len(resets) == self._has_resets
+            and self._passes.fit(x, *state, *resets, *weights)
             and attributes.keys().isdisjoint(self._names)
             and is_grad_enabled() is self._grad_enabled
             and forward_ad._current_level < 0
             and not get_eval_frame_callback()
         ):
             return None
-        inputs = x, *state, *self._nones, *weights
+        inputs = x, *state, *self._nones, resets[0] if resets else None, None, *weights
         if self._recorded:
             return _autograd.record(self._passes, *inputs)
         return self._passes.infer(inputs)
@@ -115,11 +119,11 @@ class _History:
 _histories: dict[int, _History] = {}  # by the id of the module
 
 
-def run(module: nn.Module, x: Any, hx: Any) -> Sequence[Tensor] | None:
+def run(module: nn.Module, x: Any, hx: Any, *resets: Tensor) -> Sequence[Tensor] | None:
     """Those of y, h and c that the module has, or None if the call is no repeat."""
     if history := _histories.get(id(module)):
         for repeat in history.plain.items:
-            if results := repeat.serve(module.__dict__, x, hx):
+            if results := repeat.serve(module.__dict__, x, hx, resets):
                 return results
     return None
 
@@ -136,11 +140,14 @@ def run_ragged(module: nn.Module, options: Options, inputs: Inputs) -> Sequence[
 def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inputs) -> None:
     """Take note of a call that has succeeded. A run of one shape prepares for more."""
     lengths, resets, seed = inputs[3:FIRST_WEIGHT]
-    if resets is not None or seed is not None or not _autograd.is_eager(inputs):
+    if seed is not None or not _autograd.is_eager(inputs):
         return
     x = inputs[0]
     place = _places.find(options.backend, x.device)
-    if not (isinstance(place, Resident) or (lengths is None and place.views_addresses)):
+    if isinstance(place, Resident):
+        if resets is not None:
+            return
+    elif not (place.views_addresses and lengths is None and (resets is None or resets.is_cpu)):
         return
     history = _histories.get(id(module)) or _histories.setdefault(id(module), _History(module))
     shelf = history.plain if lengths is None else history.ragged

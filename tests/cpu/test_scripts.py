@@ -23,14 +23,14 @@ def flat(results):
     return [y, *state] if isinstance(state, tuple) else [y, state]
 
 
-def checked(module, x, h0=None, c0=None):
-    got = flat(module(x, state_of(module, h0, c0)))
+def checked(module, x, h0=None, c0=None, resets=None):
+    got = flat(module(x, state_of(module, h0, c0), resets=resets))
     axes = {"y": 1 - module.batch_first, "h": 1, "c": 1}
 
     def batched(array, name):
         return array if array is None or np.ndim(x) == 3 else np.expand_dims(array, axes[name])
 
-    want = reference(module, *map(batched, (x, h0, c0), axes))
+    want = reference(module, *map(batched, (x, h0, c0), axes), resets=batched(resets, "y"))
     for name, array in zip(axes, got, strict=False):
         assert_close(batched(array, name), want[name], module.dtype, name)
     return got
@@ -74,11 +74,13 @@ def test_a_script_gives_the_bits_and_layouts_of_the_general_route(seed, many_cor
     batch_axis, has_state = 1 - module.batch_first, rng.random() < 0.8
 
     def call(module, values):
-        given = inputs(module, T, B, values)
+        given = {n: a for n, a in inputs(module, T, B, values).items() if has_state or n == "x"}
+        if seed % 5 < 2:
+            given["resets"] = given["x"][..., 0] > 0.5
         if seed % 4 == 0:
-            given = {n: a.take(0, batch_axis if n == "x" else 1) for n, a in given.items()}
+            given = {n: a.take(0, 1 if n in ("h0", "c0") else batch_axis) for n, a in given.items()}
         layouts = np.random.default_rng(seed)
-        given = {n: scattered(a, layouts) for n, a in given.items() if has_state or n == "x"}
+        given = {n: scattered(a, layouts) for n, a in given.items()}
         spoil_scratch()
         with mr.profile() as profile:
             return checked(module, **given), profile.kernels
@@ -100,8 +102,6 @@ def test_a_script_gives_the_bits_and_layouts_of_the_general_route(seed, many_cor
         np.asfortranarray,
         lambda a: a[..., ::-1],
         lambda a: np.broadcast_to(a[:, :1], a.shape),
-        lambda a: a.astype(">f4"),
-        lambda a: a.astype(np.float64),
         unaligned,
         np.ma.masked_array,
         np.ndarray.tolist,
@@ -115,6 +115,35 @@ def test_an_argument_that_is_nearly_as_before(change, name, general_calls):
     for _ in range(3):
         checked(lstm, **given | {name: change(given[name])})
     assert len(general_calls) >= 4
+
+
+@pytest.mark.parametrize("name", ["x", "h0", "c0"])
+@pytest.mark.parametrize("dtype", [">f4", "f8", "f2"])
+def test_other_floats_are_converted_for_the_script(dtype, name, general_calls):
+    lstm = mr.LSTM(I, H, 2, device="cpu", seed=0)
+    for seed in range(6):
+        given = inputs(lstm, seed=seed)
+        checked(lstm, **given | ({name: given[name].astype(dtype)} if seed % 3 else {}))
+    assert len(general_calls) == 2
+
+
+def test_a_huge_array_of_other_floats_is_refused_before_it_is_converted():
+    with pytest.raises(ValueError, match="x is too large"):
+        mr.GRU(I, H, device="cpu")(np.broadcast_to(1.0, (2**31, 2**20, I)))
+
+
+def test_calls_with_resets_and_without_take_turns(general_calls):
+    lstm = mr.LSTM(I, H, device="cpu", seed=0)
+    for seed in range(4):
+        given = inputs(lstm, seed=seed)
+        checked(lstm, **given)
+        checked(lstm, **given, resets=(resets := given["x"][..., 0] > 0))
+    assert len(general_calls) == 4
+    state = given["h0"], given["c0"]
+    with pytest.raises(TypeError, match="^resets "):
+        lstm(given["x"], state, resets=resets.view(np.uint8))
+    with pytest.raises(ValueError, match="^resets "):
+        lstm(given["x"], state, resets=resets[1:])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import metalrnn.torch as mt
 from metalrnn.backend import preference
 from metalrnn.backend.gpu import recording
 from metalrnn.torch import _engine
-from tests.pytorch.support import B, H, I, T, assert_matches_torch, floats, plain_call
+from tests.pytorch.support import B, H, I, T, assert_matches_torch, floats, map_state, plain_call
 
 
 @pytest.fixture
@@ -74,6 +74,32 @@ def test_each_call_has_its_own_lengths_in_either_form(kind, home):
         return results
 
     assert_matches_torch(kind(7, H, 2, batch_first=True, bidirectional=True), use, home)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.numpy, lambda r: r.T.contiguous().T])
+def test_each_call_has_its_own_resets_or_none(kind, form, monkeypatch):
+    def call(module, x, state, resets):
+        if isinstance(module, mt.LSTM | mt.GRU):
+            return module(x, state, resets=form(resets))
+        outputs = []
+        for step, keep in zip(x.split(1, 1), ~resets.T[..., None], strict=True):
+            y, state = module(step, map_state(keep.mul, state))
+            outputs.append(y)
+        return torch.cat(outputs, 1), state
+
+    def use(module, draw):
+        results = []
+        for turn in range(6):
+            if turn == 3:
+                monkeypatch.setattr(_engine.Plan, "forward", None)
+            arguments = draw(B, T, I), draw.state(module, B)
+            for _ in range(2):
+                results.append(call(module, *arguments, draw.constant(B, T) > 0.5))
+            results += module(*arguments), module(*arguments)
+        return results
+
+    assert_matches_torch(kind(I, H, 2, batch_first=True), use)
 
 
 def test_unbatched_lengths_through_every_grad_mode(home):
