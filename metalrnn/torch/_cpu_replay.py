@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 from metalrnn.backend.cpu.recording import Recorder
 from metalrnn.backend.cpu.replay import maker
@@ -60,8 +61,8 @@ class CpuPlayer:
             return None
 
     def _maker(self, view: View) -> Callable[[], Tensor]:
-        (shape, strides, _), plan = view.layout, self._plan
-        if view.layout.size * view.dtype.itemsize < POOLED_BYTES:  # torch makes these sooner
-            return partial(torch.empty_strided, shape, strides, dtype=plan.dtype, device=plan.home)
+        shape, strides, _ = view.layout
+        if view.layout.size * view.dtype.itemsize < POOLED_BYTES:  # sooner, with no dispatcher
+            return partial(_empty_strided_cpu, shape, strides, self._plan.dtype)
         new_array = maker(view)
         return lambda: torch.from_numpy(new_array())
