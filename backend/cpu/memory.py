@@ -48,3 +48,7 @@ def take_scratch(size: int) -> Block:
 def return_scratch(block: Block) -> None:
     if block.size <= _KEPT_BYTES:
         _spare.append(block)
+
+
+def release_scratch() -> None:
+    _spare.clear()

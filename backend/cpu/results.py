@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import memory
-from metalrnn.backend.cpu.memory import Block, Bytes, aligned_bytes
+from metalrnn.backend.cpu.memory import Block, Bytes, aligned_bytes, release_scratch
 from metalrnn.backend.leases import Lease, Pool
 from metalrnn.backend.protocol import DType
 
@@ -39,6 +39,13 @@ def result_bytes(size: int) -> Bytes:
         return aligned_bytes(size)
     spare = _take_dropped(size)
     return np.asarray(_Loan(aligned_bytes(size) if spare is None else spare))[:size]
+
+
+def release_kept() -> None:
+    """Free all that is kept for later calls, scratch included."""
+    release_scratch()
+    _pool.trim(0)
+    _dropped.clear()
 
 
 class _Leased:

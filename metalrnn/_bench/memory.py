@@ -1,5 +1,6 @@
 """How much memory a piece of work adds to this process."""
 
+import ctypes
 import resource
 import sys
 from collections.abc import Callable
@@ -15,6 +16,8 @@ def resident_growth(work: Callable[[], Any], warm_up: Callable[[], Any] = lambda
     The system reports only the highest level that the process has ever had. So we first fill
     memory until that mark moves: from there on, it rises with every page that `work` touches.
     """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))  # the mark can move before the free lists are used up
     old_mark, ballast = _high_water_mark(), []
     while _high_water_mark() == old_mark:
         ballast.append(b"\1" * _BALLAST_BLOCK)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -73,6 +74,8 @@ def peak_bytes(job: Job) -> int:
     short = job.case._replace(T=min(job.case.T, 2), shortest=min(job.case.shortest, 1))
     prepare(job._replace(case=short))
     forget()
+    if ours := sys.modules.get("metalrnn.backend.cpu.results"):  # a peer's process has none
+        ours.release_kept()  # the call would use it without being charged
     trial = build(job)
     with trial.settings():
         return trial.peak_bytes(trial.call)

@@ -28,6 +28,14 @@ def test_json_holds_times_ratios_and_memory():
     assert {name: figure.unit for name, figure in memory.items()} == {"mr": "bytes", "ORT": "bytes"}
 
 
+def test_peak_memory_counts_gradients_that_the_warm_up_also_made():
+    choice = "--shape 2,1,1000,1200 --task training --library mt --suite memory --json"
+    result = bench("--device", "cpu", *choice.split())
+    assert result.exit_code == 0, result.output
+    [table] = Report.from_json(result.stdout).tables
+    assert table.rows["2,1,1000,1200"]["mt"].value > 0.9 * 4 * 4800 * 2200
+
+
 def test_works_with_no_peer_installed(monkeypatch):
     monkeypatch.setattr(plan, "find_spec", lambda module: None)
     result = bench(*QUICK)

@@ -70,9 +70,7 @@ def test_a_child_forked_while_a_thread_holds_the_pool_can_use_it():
 
 def peak_floats(call):
     call()
-    memory._spare.clear()
-    results._dropped.clear()
-    results._pool.trim(0)
+    results.release_kept()
     tracemalloc.start()
     try:
         call()
