@@ -29,8 +29,7 @@ class Block:
         if size > memory.PHYSICAL_BYTES:
             raise memory.too_large("the scratch memory of this call", size)
         self.size, self.array = size, aligned_bytes(size)
-        self.interface, self.bytes = self.array.__array_interface__, self.array.data
-        self.address: int = self.interface["data"][0]
+        self.address, self.bytes = self.array.ctypes.data, self.array.data
 
 
 _spare: deque[Block] = deque(maxlen=_KEPT_BLOCKS)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import memory
-from metalrnn.backend.cpu.memory import Block, Bytes, aligned_bytes, release_scratch
+from metalrnn.backend.cpu.memory import Bytes, aligned_bytes, release_scratch
 from metalrnn.backend.leases import Lease, Pool
 from metalrnn.backend.protocol import DType
 
@@ -21,7 +21,7 @@ _POOL_BYTES = 64 << 20
 _LARGE_BYTES = _POOL_BYTES // 2  # these would empty the pool, and have a list of their own
 _MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # a Python built on an old Linux lacks Linux's number
 
-_pool = Pool(Block, lambda block: None, _POOL_BYTES)
+_pool = Pool(aligned_bytes, lambda array: None, _POOL_BYTES)
 _dropped: deque[Bytes] = deque(maxlen=4)
 
 
@@ -53,8 +53,8 @@ class _Leased:
 
     __slots__ = ("__array_interface__", "_lease")
 
-    def __init__(self, lease: Lease[Block]) -> None:
-        self._lease, self.__array_interface__ = lease, lease.block.interface
+    def __init__(self, lease: Lease[Bytes]) -> None:
+        self._lease, self.__array_interface__ = lease, lease.block.__array_interface__
 
 
 def _take_dropped(size: int) -> Bytes | None:
