@@ -145,9 +145,10 @@ def note(module: nn.Module, names: Sequence[str], options: Options, inputs: Inpu
     x = inputs[0]
     place = _places.find(options.backend, x.device)
     if isinstance(place, Resident):
-        if resets is not None:
-            return
-    elif not (place.views_addresses and lengths is None and (resets is None or resets.is_cpu)):
+        can_replay = resets is None
+    else:
+        can_replay = place.views_addresses and lengths is None and (resets is None or resets.is_cpu)
+    if not can_replay:
         return
     history = _histories.get(id(module)) or _histories.setdefault(id(module), _History(module))
     shelf = history.plain if lengths is None else history.ragged
