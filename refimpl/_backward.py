@@ -9,6 +9,7 @@ from metalrnn.refimpl._job import BLAS, Job, Matrix, Worker, job_at
 from metalrnn.refimpl._lane import (
     Rows,
     Span,
+    chunk_edge,
     copy,
     go_to,
     live_rows,
@@ -53,7 +54,7 @@ def backward(address: int) -> None:
             _start_lane(job, me)
         end, chunk = job.T, 0
         while end > 0 and not cancelled(job):
-            first = max(end - job.chunk_steps, 0)
+            first = chunk_edge(job, me, end, -1)
             while next_task(job, me, job.slots, 0):
                 _gather(job, me, first, end, me.task)
             rows = _run_steps(job, me, first, end)

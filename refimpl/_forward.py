@@ -4,6 +4,7 @@ from metalrnn.refimpl._jit import helper
 from metalrnn.refimpl._job import BLAS, IN_PLACE, Job, Matrix, Worker, job_at
 from metalrnn.refimpl._lane import (
     Rows,
+    chunk_edge,
     copy,
     go_to,
     length,
@@ -49,7 +50,7 @@ def forward(address: int) -> None:
             _load_state(job, me)
         first = me.carries = 0
         while first < job.T and not cancelled(job):
-            end = min(first + job.chunk_steps, job.T)
+            end = chunk_edge(job, me, first, 1)
             _run_chunk(job, me, first, end)
             first = end
         close_lane(job, me)

@@ -90,7 +90,7 @@ class Job:
     method: int = PACKED
     streaming: int = 0  # whether the weights are too large to stay in a core's cache
     depth_block: int = 0  # the rows of a panel that are multiplied at a time
-    chunk_steps: int = 0
+    chunk_steps: int = 0  # while all rows are running
     fold_chunks: int = 0  # `sums` is moved to `totals` after this many chunks; 0 for never
     finishes_sums: int = 0  # whether a lane's last chunk writes the weights' gradients itself
     shares: int = 0  # of the rows

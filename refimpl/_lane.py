@@ -46,6 +46,24 @@ def go_to(job: Job, me: Worker, step: int) -> None:
 
 
 @helper
+def chunk_edge(job: Job, me: Worker, edge: int, way: int) -> int:
+    """The other edge of the chunk that starts at one, going 1 or -1 through the steps.
+
+    It has room for `chunk_steps` steps of all the rows, and so for more steps of fewer.
+    """
+    if not job.lengths:
+        return min(max(edge + way * job.chunk_steps, 0), job.T)
+    room = job.chunk_steps * me.rows
+    while 0 <= edge + way <= job.T:
+        go_to(job, me, min(edge, edge + way))
+        room -= max(me.live, 1)  # padding has to be zeroed
+        if room < 0:
+            break
+        edge += way
+    return edge
+
+
+@helper
 def _is_cut(job: Job, me: Worker, r: int, t: int) -> bool:
     """Whether a row enters its step t with a zero state."""
     reset = t + me.direction

@@ -67,6 +67,16 @@ def test_sizes_past_a_chunk_and_a_depth_block_on_any_thread_count(T, B, I, H, th
     check_against_reference(mr.LSTM(I, H, device="cpu", seed=0), T, B)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_long_row_among_short_ones_fills_chunks_with_many_steps(kind, threads, many_cores, rng):
+    mr.set_num_threads(threads)
+    T, B = 450, 23
+    lengths = rng.permutation([300, 41, 40, 0, *rng.integers(1, 12, B - 4)])
+    spoil_scratch()
+    check_against_reference(make(kind), T, B, lengths=lengths, resets=rng.random((T, B)) < 0.05)
+
+
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize(
     "spec",
