@@ -22,7 +22,7 @@ from metalrnn.refimpl._lane import (
 )
 from metalrnn.refimpl._native import call, data
 from metalrnn.refimpl._pack import backward_panel, copy_padded, vectors_in
-from metalrnn.refimpl._paired import multiply_paired, next_group
+from metalrnn.refimpl._paired import group_panels, multiply_paired, next_panels
 from metalrnn.refimpl._product import (
     NOTHING,
     Region,
@@ -156,8 +156,9 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
         if step < first:
             me.live = 0  # only the carry is left
         if later_rows or me.live:
-            while next_group(job, me, job.hh.panels, step & 1):
-                _carry_and_step(job, me, me.task, later_rows)
+            while next_panels(job, me, step & 1):
+                for panel in range(me.low, me.high):
+                    _carry_and_step(job, me, panel, later_rows)
         while next_task(job, me, job.hr.panels if me.live else 0, 0):
             _, unit, units = backward_panel(job, job.hr, me.direction, me.task)
             tile = (me.tile, SAVED * job.vector_bytes)
@@ -236,13 +237,14 @@ def _multiply_back_paired(job: Job, me: Worker, panel: int, grad_h: int) -> None
     (weights, row), unit, units = backward_panel(job, job.hh, me.direction, panel)
     out = (grad_h, me.lane + job.carried + unit * job.itemsize)
     addend = (out[1] if me.carries else job.zeros, job.zeros)
+    first, end = group_panels(job, me, me.step & 1)
+    _, last_unit, last_units = backward_panel(job, job.hh, me.direction, end - 1)
+    group = (backward_panel(job, job.hh, me.direction, first)[1], last_unit + last_units)
     for gate in range(job.hh.gates):
         current = _grads(me, job.hh, me.chunk_row)[0] + gate * job.H * job.itemsize
         grads = (current - job.hh.grads_row, current)
         right = (weights + gate * job.H * row, row, job.tile_vectors * job.vector_bytes)
-        multiply_paired(
-            job, me, out, addend, grads, right, vectors_in(job, units), (unit, unit + units)
-        )
+        multiply_paired(job, me, out, addend, grads, right, vectors_in(job, units), group)
         addend = out
 
 

@@ -16,7 +16,7 @@ from metalrnn.refimpl._lane import (
 )
 from metalrnn.refimpl._native import call, data, stride
 from metalrnn.refimpl._pack import forward_panel, strips, transpose_into_panel, vectors_in
-from metalrnn.refimpl._paired import multiply_paired, next_group
+from metalrnn.refimpl._paired import group_panels, multiply_paired, next_panels
 from metalrnn.refimpl._product import (
     NOTHING,
     Region,
@@ -107,10 +107,9 @@ def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
             continue
         # Every other step goes backwards, to start with the weights that are still in the cache.
         backwards = (step & 1) ^ job.flipped
-        while next_group(job, me, job.step_tasks, backwards):
-            low, high = share(job.hh.panels, job.step_tasks, me.task)
-            _multiply_blocks(job, me, low, high, chunk_rows)
-            _update_blocks(job, me, low, high)
+        while next_panels(job, me, backwards):
+            _multiply_blocks(job, me, me.low, me.high, chunk_rows)
+            _update_blocks(job, me, me.low, me.high)
         while next_task(job, me, job.hr.panels, backwards):
             _project(job, me, me.task)
         me.chunk_row += me.live
@@ -171,21 +170,23 @@ def _multiply_blocks(job: Job, me: Worker, low: int, high: int, chunk_rows: int)
             saved, saved_row = saved_block(job, me, me.t, unit)
             ahead = region(saved, me.live * saved_row)
         if job.paired:
-            _apply_paired(job, me, block, low, high)
+            _apply_paired(job, me, block)
         else:
             _apply(job, me, job.hh, block, _tile(job, me, block - low), h, me.live, ahead)
         block += way
 
 
 @helper
-def _apply_paired(job: Job, me: Worker, block: int, low: int, high: int) -> None:
+def _apply_paired(job: Job, me: Worker, block: int) -> None:
     bias, _, width = forward_panel(job, job.hh, me.direction, block)
     vectors, (row, distance) = vectors_in(job, job.hh.gates * width), strips(job, job.hh, width)
     carried = me.lane + job.carried + block * PANEL_VECTORS * job.vector_bytes
-    out, addend = (_tile(job, me, block - low)[0], carried), (carried if me.carries else bias, bias)
+    out = (_tile(job, me, block - me.low)[0], carried)
+    addend = (carried if me.carries else bias, bias)
     h = (_h(job, me, me.step), _h(job, me, me.step + 1))
     weights = (bias + vectors * job.vector_bytes, row, distance)
-    group = (low * job.vector_size, min(high * job.vector_size, job.H))
+    first, end = group_panels(job, me, me.step & 1)
+    group = (first * job.vector_size, min(end * job.vector_size, job.H))
     multiply_paired(job, me, out, addend, h, weights, vectors, group)
 
 

@@ -97,7 +97,9 @@ class Job:
     workers: int = 0
     slots: int = 0  # workers that a lane's tasks are dealt to
     seats: int = 0  # workers that may join a lane
-    step_tasks: int = 0
+    groups: int = 0  # of the panels of W_hh. Each is a phase of a step
+    group_size: int = 0  # in panels; the last may have fewer
+    step_tasks: int = 0  # in each group
     paired: int = 0  # whether each lane has one row, and takes W_hh as in `_paired.py`
     flipped: int = 0  # whether the first step takes its blocks of units backwards
 
@@ -177,7 +179,10 @@ class Worker:
     t: int
     live: int  # the rows that take it
     chunk_row: int  # where they start in the chunk
-    groups_left: int  # of the paired step that it has taken
+    groups_done: int
+    holds_step: int  # whether its task is all the groups
+    low: int  # its task's first panel of W_hh
+    high: int  # and the end
     carries: int  # whether the step before has left `Job.carried` for it
 
 

@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from metalrnn.refimpl._jit import callback, helper
-from metalrnn.refimpl._simd import WORD, Routine, Target
+from metalrnn.refimpl._simd import WORD, Routine, Target, emit_prefetch
 
 Record = TypeVar("Record")
 
@@ -82,6 +82,11 @@ def atomic_replace(builder: Any, address: Any, old: Any, new: Any) -> Any:
     """Store `new` if the word still holds `old`, and say whether it did."""
     outcome = builder.cmpxchg(_pointer(builder, address), old, new, "seq_cst")
     return builder.zext(builder.extract_value(outcome, 1), WORD)
+
+
+@_operation
+def prefetch(builder: Any, address: Any) -> None:
+    emit_prefetch(builder, address, level=1)
 
 
 @_operation

@@ -4,30 +4,55 @@ With one row, a product waits for its weights. But a step takes its groups of un
 when it comes to a group, the earlier groups already have their values for the next step. The
 weights from those groups therefore serve both steps, and the next step's part is carried to it.
 That step takes the groups in the opposite order, and so does the same with the other weights.
+
+Threads that split the units share each group, and meet before the next one.
 """
 
 from metalrnn.refimpl._jit import helper
 from metalrnn.refimpl._job import Job, Worker
 from metalrnn.refimpl._lane import Span
+from metalrnn.refimpl._native import prefetch
 from metalrnn.refimpl._product import multiply_low
-from metalrnn.refimpl._schedule import next_task
+from metalrnn.refimpl._schedule import next_task, share
+from metalrnn.refimpl._simd_matrix import CACHE_LINE
 
 # The addresses of two rows: one for this step, and one for the next.
 Pair = tuple[int, int]
 
 
 @helper
-def next_group(job: Job, me: Worker, groups: int, backwards: int) -> bool:
-    """`next_task` for a step's groups of units. Paired ones need each other, and are one task."""
-    if not job.paired:
-        return next_task(job, me, groups, backwards)
-    if not me.groups_left:
-        if not next_task(job, me, 1, 0):
+def next_panels(job: Job, me: Worker, backwards: int) -> bool:
+    """`next_task` for a step, whose task is the panels of W_hh from `me.low` to `me.high`."""
+    if job.paired and job.slots == 1:
+        return _next_whole_group(job, me, backwards)
+    first, end = group_panels(job, me, backwards)
+    while not next_task(job, me, min(job.step_tasks, end - first), backwards):
+        me.groups_done += 1
+        if me.groups_done == job.groups:
+            me.groups_done = 0
             return False
-        me.groups_left = groups
-    me.groups_left -= 1
-    me.task = me.groups_left if backwards else groups - 1 - me.groups_left
+        first, end = group_panels(job, me, backwards)
+    low, high = share(end - first, min(job.step_tasks, end - first), me.task)
+    me.low, me.high = first + low, first + high
     return True
+
+
+@helper
+def _next_whole_group(job: Job, me: Worker, backwards: int) -> bool:
+    """With nobody to meet, all of a step's groups are one task."""
+    if me.holds_step and me.groups_done + 1 < job.groups:
+        me.groups_done += 1
+    else:
+        me.groups_done, me.holds_step = 0, next_task(job, me, 1, 0)
+    me.low, me.high = group_panels(job, me, backwards)
+    return me.holds_step != 0
+
+
+@helper
+def group_panels(job: Job, me: Worker, backwards: int) -> Span:
+    """Those of the group in hand. A step that is not paired is one group."""
+    first = (job.groups - 1 - me.groups_done if backwards else me.groups_done) * job.group_size
+    return first, min(first + job.group_size, job.hh.panels)
 
 
 @helper
@@ -44,6 +69,11 @@ def multiply_paired(
     """Finish this step's addend + left @ right, and begin the next one's."""
     (first, end), (address, row, strip), size = group, right, job.itemsize
     taken, taken_end = (end, job.H) if me.step & 1 else (0, first)
+    if job.slots > 1:  # part of the last group's values is in another core's cache
+        last = max(taken_end - (end - first), 0) if taken_end < job.H else taken
+        for offset in range(0, (end - first) * size, CACHE_LINE):
+            prefetch(left[0] + first * size + offset)
+            prefetch(left[1] + last * size + offset)
     if not me.carries:
         first, end = (0, end) if me.step & 1 else (first, job.H)
     own, weights = (left[0] + first * size, 0), (address + first * row, row)

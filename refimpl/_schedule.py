@@ -17,6 +17,7 @@ from metalrnn.refimpl._native import atomic_add, atomic_load, atomic_replace, li
 WORKER_RECORD_BYTES = 3 * LINE  # with room for the arguments of a call of the BLAS
 
 _JOINED, _DONE, _SLOTS = 0, LINE, 2 * LINE
+_QUICK_POLLS = 500  # most waits are short, and reading the clock would add to them
 _STEAL_AFTER_NS = 1_000  # a task's owner is usually about to take it, and has its weights in cache
 _YIELD_AFTER_NS = 20_000  # the thread that we wait for may need our core
 _NO_TASK = 1 << 40
@@ -46,7 +47,7 @@ def enlist(job: Job, number: int) -> Worker:
     address = job.base + job.worker_records + number * job.worker_bytes
     me = worker_at(address)
     me.number, me.tile, me.visited = number, address + WORKER_RECORD_BYTES, 0
-    me.panel, me.groups_left = me.tile + job.tile_bytes, 0
+    me.panel, me.groups_done, me.holds_step = me.tile + job.tile_bytes, 0, 0
     return me
 
 
@@ -91,6 +92,9 @@ def next_task(job: Job, me: Worker, tasks: int, backwards: int) -> bool:
         atomic_add(me.queue + _DONE, me.unreported)
         me.unreported = 0
     started, searched = 0, False
+    for _ in range(0 if me.stealing else _QUICK_POLLS):
+        if atomic_load(me.queue + _DONE) >= me.earlier + tasks:
+            break
     while atomic_load(me.queue + _DONE) < me.earlier + tasks and not cancelled(job):
         now = nanoseconds()
         started = started or now

@@ -222,10 +222,7 @@ class Code:
         return Int(self.builder, self.builder.load(self._pointer(address, WORD)))
 
     def prefetch(self, address: Int) -> None:
-        """Start to bring a line into the second-level cache. Any address is safe."""
-        read, second_level, data = _INDEX(0), _INDEX(2), _INDEX(1)
-        pointer = self._pointer(address, ir.IntType(8))
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
+        emit_prefetch(self.builder, address.value, level=2)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -240,6 +237,15 @@ class Code:
         first = self.builder.insert_element(empty, element, _INDEX(0))
         zeros = ir.VectorType(_INDEX, self.lanes)([0] * self.lanes)
         return self.builder.shuffle_vector(first, empty, zeros)
+
+
+def emit_prefetch(builder: Any, address: Any, level: int) -> None:
+    """Start to bring a line into a level of the cache. Any address is safe."""
+    read, locality, data = _INDEX(0), _INDEX(4 - level), _INDEX(1)
+    arguments = builder.inttoptr(address, ir.IntType(8).as_pointer()), read, locality, data
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, arguments)
 
 
 class Routine(NamedTuple):

@@ -17,6 +17,8 @@ SERIAL_SECONDS = 30e-6  # less work than this does not pay for a second thread
 
 _NEAR_BYTES = CACHE_BYTES // 6  # weights that are so few that reading them costs little
 _PAIRED_STEPS = 4
+_FEWEST_GROUPS, _MOST_GROUPS = 3, 8  # more read fewer weights, but wait for the cell more often
+_PART_BYTES = 128 << 10  # of a group's weights: enough for a thread to pay for meeting the others
 _FEW_ROWS = 6  # with fewer, a product takes as long: it waits for its weights
 _MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
 _IN_PLACE_TOKENS = 16  # with more, packing pays for itself; backward, with twice as many
@@ -39,6 +41,13 @@ class Call(NamedTuple):
         return core_seconds(self.spec, self.T, self.B) * (2 if self.backward else 1)
 
 
+class Pairing(NamedTuple):
+    """How a lane of one row makes the weights of W_hh that it reads serve two steps."""
+
+    groups: int  # at most
+    parts: int  # of each group: the threads that a lane would have, given the cores
+
+
 class Choice(NamedTuple):
     kernel: str
     method: Method
@@ -47,7 +56,7 @@ class Choice(NamedTuple):
     shares: int  # of the rows
     seats: int  # the most workers that one lane can use
     chunk_steps: int
-    paired: bool  # whether each weight of W_hh that is read serves two steps
+    pairing: Pairing | None
 
 
 def kernel_name(cell: Cell, backward: bool, method: Method, split: Split) -> str:
@@ -92,12 +101,22 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
         # A small call then has the parts of a large one: uneven shares, and several chunks.
         shares = min(B, 3) if split == "rows" else 1
         chunk_steps = min(chunk_steps, -(-call.T // 3))
-        seats = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[split]
+        threads = seats = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[split]
     name = kernel_name(spec.cell, call.backward, method, split)
-    can_pair = shares == B and split != "units" and method != "in_place" and not spec.proj_size
-    pairing_pays = call.T >= _PAIRED_STEPS and _recurrent_bytes(spec) > _NEAR_BYTES
-    paired = can_pair and (bool(asked) or pairing_pays)
-    return Choice(name, method, split, workers, shares, min(seats, workers), chunk_steps, paired)
+    pairing = None
+    if shares == B and method != "in_place" and not spec.proj_size:
+        parts = -(-threads // (spec.directions * shares))
+        pairing = Pairing(_MOST_GROUPS, parts) if asked else _pairing(call, parts)
+    return Choice(name, method, split, workers, shares, min(seats, workers), chunk_steps, pairing)
+
+
+def _pairing(call: Call, parts: int) -> Pairing | None:
+    """Threads meet after each group. Backward they then exchange a value for every gate."""
+    size, groups = _recurrent_bytes(call.spec), _MOST_GROUPS
+    if parts > 1:
+        groups = min(groups, size // (parts * _PART_BYTES * (1 + call.backward)))
+    pays = call.T >= _PAIRED_STEPS and size > _NEAR_BYTES and groups >= _FEWEST_GROUPS
+    return Pairing(groups, parts) if pays else None
 
 
 def _recurrent_bytes(spec: LayerSpec) -> int:

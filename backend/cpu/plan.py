@@ -13,6 +13,7 @@ from metalrnn.backend.cpu.choice import (
     SERIAL_SECONDS,
     Call,
     Choice,
+    Pairing,
     choose,
     weight_count,
 )
@@ -40,7 +41,6 @@ _METHODS = {"packed": _job.PACKED, "in_place": _job.IN_PLACE, "blas": _job.BLAS}
 _PAGE = 4096  # parts the threads' memory: a core fetches ahead as far as the end of a page
 _BLOCK_BYTES = 64 << 10  # of a panel. Shorter blocks cost more in starting and ending their tiles
 _TASK_ROWS = 48  # rows times blocks of units
-_PAIRED_GROUPS = 8  # more would read fewer weights, but wait for the cell more often
 _PLAIN_CHUNKS = 64  # the most that are added one after another, if the call is short enough
 
 
@@ -88,6 +88,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     rows = _up(call.B, job.shares)
     lane, packed = Space(), Space()
     (_lay_out_backward if call.backward else _lay_out_forward)(job, call, rows, lane, packed)
+    _divide_step(job, call, rows, choice.pairing)
     job.lane_bytes, job.packed_bytes = lane.size + _PAGE, packed.size
 
     space, lanes = Space(), job.directions * job.shares
@@ -96,7 +97,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     job.queue_bytes = (2 + job.slots) * LINE
     job.queues = space.take(lanes * job.queue_bytes)
     counters = slice(job.counter, space.size)
-    tile_rows = rows * (job.chunk_steps if call.backward else _up(job.hh.panels, job.step_tasks))
+    tile_rows = rows * (job.chunk_steps if call.backward else _up(job.group_size, job.step_tasks))
     job.tile_bytes = _up(tile_rows * SAVED * job.vector_bytes, LINE) * LINE
     panel_bytes = _up(job.ih.late * job.ih.panel_bytes, LINE) * LINE
     job.worker_bytes = WORKER_RECORD_BYTES + job.tile_bytes + panel_bytes + _PAGE
@@ -187,7 +188,7 @@ def _new_job(call: Call, choice: Choice) -> Job:
         workers=choice.workers,
         slots=slots,
         seats=choice.seats,
-        paired=choice.paired,
+        paired=choice.pairing is not None,
     )
 
 
@@ -212,9 +213,6 @@ def _lay_out_forward(job: Job, call: Call, rows: int, lane: Space, packed: Space
         matrix.panels = _up(matrix.units, matrix.panel_units)
         matrix.panel_bytes = (1 + matrix.depth) * vectors * job.vector_bytes
         matrix.packed = packed.take(0 if matrix.late else matrix.panels * matrix.panel_bytes)
-    # A task's results fit in the first-level cache. A second one a slot leaves something to steal.
-    tasks = max(_up(job.hh.panels * rows, _TASK_ROWS * job.slots), 2 if job.seats > 1 else 1)
-    job.step_tasks = min(job.hh.panels, _PAIRED_GROUPS if job.paired else tasks * job.slots)
     job.carried = lane.take(job.paired * job.hh.panels * PANEL_VECTORS * job.vector_bytes)
 
     tokens, gates = rows * job.chunk_steps, job.ih.gates
@@ -252,11 +250,32 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: Space, packed: Spac
         matrix.grads = job.ih.grads if shared else lane.take(tokens * matrix.grads_row)
         if matrix is not job.ih or (call.grad_x and job.method != _job.BLAS):
             vectors = _up(matrix.depth, job.vector_size)
-            grains = _up(vectors, job.grain)
-            matrix.panels = min(grains, _up(vectors, PANEL_VECTORS * job.slots) * job.slots)
+            matrix.panels = _backward_panels(job, matrix, job.slots)
             packed_rows = 0 if matrix.late else matrix.gates * matrix.units
             matrix.packed = packed.take(packed_rows * vectors * job.vector_bytes)
     _lay_out_sums(job, _up(call.T, job.chunk_steps), lane)
+
+
+def _backward_panels(job: Job, matrix: Matrix, parts: int) -> int:
+    """Enough to deal out evenly."""
+    vectors = _up(matrix.depth, job.vector_size)
+    return min(_up(vectors, job.grain), _up(vectors, PANEL_VECTORS * parts) * parts)
+
+
+def _divide_step(job: Job, call: Call, rows: int, pairing: Pairing | None) -> None:
+    job.groups, job.group_size = 1, job.hh.panels
+    if pairing:
+        groups, parts = pairing
+        if call.backward:  # the groups decide the bits, so they must not depend on the cores
+            job.hh.panels = _backward_panels(job, job.hh, parts)
+        job.group_size = _up(job.hh.panels, groups * parts) * parts
+        job.groups, job.step_tasks = _up(job.hh.panels, job.group_size), job.slots
+    elif call.backward:
+        job.step_tasks = job.hh.panels
+    else:
+        # A task's results fit in the first-level cache. A second a slot leaves something to steal.
+        tasks = max(_up(job.hh.panels * rows, _TASK_ROWS * job.slots), 2 if job.seats > 1 else 1)
+        job.step_tasks = tasks * job.slots
 
 
 def _lay_out_sums(job: Job, chunks: int, lane: Space) -> None:

@@ -221,8 +221,22 @@ def test_a_single_row_takes_the_recurrent_weights_for_two_steps(width, kind, thr
     spec = LayerSpec(kind.__name__.lower(), 7, 151, 0, 2, True, np.dtype(dtype))
     for T, backward in itertools.product((6, 512), (False, True)):
         call = choice.Call(spec, T, 1, backward, frozen=not backward)
-        assert choice.choose(call, threads, 2, frozenset()).paired == (T > 6 or not backward)
+        pairing = choice.choose(call, threads, 2, frozenset()).pairing
+        assert (pairing is not None) == (T > 6 or not backward)
     for T, length in (5, 5), (40, 40), (41, 28), (42, 1), (40, 0), (301, 298):
+        spoil_scratch()
+        check_against_reference(module, T, 1, lengths=[length], resets=rng.random((T, 1)) < 0.1)
+
+
+@pytest.mark.parametrize(("kind", "threads"), [(mr.LSTM, 2), (mr.GRU, 3), (mr.LSTM, 5)])
+def test_threads_that_split_a_single_row_pair_its_steps(width, kind, threads, many_cores, rng):
+    mr.set_num_threads(threads)
+    module = kind(7, 523, device="cpu", seed=0)
+    spec = LayerSpec(kind.__name__.lower(), 7, 523, 0, 1, True, np.dtype("f4"))
+    for backward in False, True:
+        call = choice.Call(spec, 64, 1, backward)
+        assert choice.choose(call, threads, 8, frozenset()).pairing.parts == threads
+    for T, length in (40, 40), (41, 28), (42, 1):
         spoil_scratch()
         check_against_reference(module, T, 1, lengths=[length], resets=rng.random((T, 1)) < 0.1)
 

@@ -39,11 +39,20 @@ def test_eight_callers_at_once_get_the_bits_of_serial_calls(module):
         assert_same_bits(got, run(module, **case))
 
 
-@pytest.mark.parametrize("shape", [SPLIT_BY_ROWS, SPLIT_BY_UNITS, PAIRED])
-def test_bits_do_not_depend_on_which_threads_turn_up(shape, module, many_cores, monkeypatch):
-    mr.set_num_threads(2 if shape == PAIRED else 4)
-    if shape == PAIRED:
-        module = mr.LSTM(24, 160, bidirectional=True, device="cpu", seed=0)
+@pytest.mark.parametrize(
+    ("shape", "count", "H", "bidirectional"),
+    [
+        (SPLIT_BY_ROWS, 4, 160, False),
+        (SPLIT_BY_UNITS, 4, 160, False),
+        (PAIRED, 2, 160, True),
+        (PAIRED, 3, 425, False),
+    ],
+)
+def test_bits_do_not_depend_on_which_threads_turn_up(
+    shape, count, H, bidirectional, many_cores, monkeypatch
+):
+    mr.set_num_threads(count)
+    module = mr.LSTM(24, H, bidirectional=bidirectional, device="cpu", seed=0)
     case = random_case(module, *shape)
     want = run(module, **case)
     monkeypatch.setattr(threads, "cores", lambda: 1)
@@ -59,8 +68,9 @@ def test_bits_do_not_depend_on_which_threads_turn_up(shape, module, many_cores, 
     assert_same_bits(run(module, **case), want)
 
 
-def test_two_threads_may_compete_for_the_paired_steps_of_one_row(module):
-    with preferring("lstm_forward_packed_rows", "lstm_backward_packed_rows"):
+@pytest.mark.parametrize("split", ["rows", "units"])
+def test_two_threads_may_compete_for_the_paired_steps_of_one_row(split, module):
+    with preferring(f"lstm_forward_packed_{split}", f"lstm_backward_packed_{split}"):
         want = check_against_reference(module, 500, 1)
         for _ in range(5):
             assert_same_bits(run(module, **random_case(module, 500, 1)), want)
