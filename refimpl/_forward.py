@@ -108,8 +108,8 @@ def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
         # Every other step goes backwards, to start with the weights that are still in the cache.
         backwards = (step & 1) ^ job.flipped
         while next_panels(job, me, backwards):
-            _multiply_blocks(job, me, me.low, me.high, chunk_rows)
-            _update_blocks(job, me, me.low, me.high)
+            _multiply_blocks(job, me, chunk_rows)
+            _update_blocks(job, me)
         while next_task(job, me, job.hr.panels, backwards):
             _project(job, me, me.task)
         me.chunk_row += me.live
@@ -143,19 +143,19 @@ def _multiply_inputs_by_blas(job: Job, me: Worker, rows: int) -> None:
 
 
 @helper
-def _tile(job: Job, me: Worker, index: int) -> Rows:
+def _tile(job: Job, me: Worker, block: int) -> Rows:
     """The worker's own room for one of its task's blocks."""
     row = SAVED * job.vector_bytes
-    return me.tile + index * me.live * row, row
+    return me.tile + (block - me.low) * me.live * row, row
 
 
 @helper
-def _multiply_blocks(job: Job, me: Worker, low: int, high: int, chunk_rows: int) -> None:
-    """W_hh h + b_hh for some blocks of units. A chunk's first step also does its W_ih x + b_ih."""
+def _multiply_blocks(job: Job, me: Worker, chunk_rows: int) -> None:
+    """W_hh h + b_hh for the task's blocks. A chunk's first step also does its W_ih x + b_ih."""
     x, h = (me.lane + job.ih.inputs, job.ih.inputs_row), (_h(job, me, me.step), job.h_row)
     with_inputs = me.chunk_row == 0 and job.method != BLAS
-    block, way = (high - 1, -1) if (me.step & 1) ^ job.flipped else (low, 1)
-    while low <= block < high:
+    block, way = (me.high - 1, -1) if (me.step & 1) ^ job.flipped else (me.low, 1)
+    while me.low <= block < me.high:
         panel, unit, _ = forward_panel(job, job.hh, me.direction, block)
         if with_inputs:
             from_x = (me.lane + job.from_x + block * job.from_x_block, job.from_x_row)
@@ -172,7 +172,7 @@ def _multiply_blocks(job: Job, me: Worker, low: int, high: int, chunk_rows: int)
         if job.paired:
             _apply_paired(job, me, block)
         else:
-            _apply(job, me, job.hh, block, _tile(job, me, block - low), h, me.live, ahead)
+            _apply(job, me, job.hh, block, _tile(job, me, block), h, me.live, ahead)
         block += way
 
 
@@ -181,7 +181,7 @@ def _apply_paired(job: Job, me: Worker, block: int) -> None:
     bias, _, width = forward_panel(job, job.hh, me.direction, block)
     vectors, (row, distance) = vectors_in(job, job.hh.gates * width), strips(job, job.hh, width)
     carried = me.lane + job.carried + block * PANEL_VECTORS * job.vector_bytes
-    out = (_tile(job, me, block - me.low)[0], carried)
+    out = (_tile(job, me, block)[0], carried)
     addend = (carried if me.carries else bias, bias)
     h = (_h(job, me, me.step), _h(job, me, me.step + 1))
     weights = (bias + vectors * job.vector_bytes, row, distance)
@@ -191,8 +191,9 @@ def _apply_paired(job: Job, me: Worker, block: int) -> None:
 
 
 @helper
-def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
-    """Take some blocks of units through the cell."""
+def _update_blocks(job: Job, me: Worker) -> None:
+    """Take the task's blocks of units through the cell."""
+    low, high = me.low, me.high
     size, first = job.itemsize, low * job.vector_size
     memory = (me.lane + job.memory, job.memory_row)
     h = (_h(job, me, me.step + 1), job.h_row)
@@ -203,7 +204,7 @@ def _update_blocks(job: Job, me: Worker, low: int, high: int) -> None:
     from_x = me.lane + job.from_x + me.chunk_row * job.from_x_row
     for half in range(2):
         for block in range(low, high):
-            unit, tile = block * job.vector_size, _tile(job, me, block - low)
+            unit, tile = block * job.vector_size, _tile(job, me, block)
             shape = (me.live, min(job.vector_size, job.H - unit))
             saved = saved_block(job, me, me.t, unit) if job.saved else tile
             own = (memory[0] + unit * size, memory[1])

@@ -97,7 +97,7 @@ class Job:
     workers: int = 0
     slots: int = 0  # workers that a lane's tasks are dealt to
     seats: int = 0  # workers that may join a lane
-    groups: int = 0  # of the panels of W_hh. Each is a phase of a step
+    groups: int = 0  # of the panels of W_hh, which a step takes in turn
     group_size: int = 0  # in panels; the last may have fewer
     step_tasks: int = 0  # in each group
     paired: int = 0  # whether each lane has one row, and takes W_hh as in `_paired.py`

@@ -87,8 +87,10 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     job = _new_job(call, choice)
     rows = _up(call.B, job.shares)
     lane, packed = Space(), Space()
-    (_lay_out_backward if call.backward else _lay_out_forward)(job, call, rows, lane, packed)
-    _divide_step(job, call, rows, choice.pairing)
+    if call.backward:
+        _lay_out_backward(job, call, choice.pairing, rows, lane, packed)
+    else:
+        _lay_out_forward(job, choice.pairing, rows, lane, packed)
     job.lane_bytes, job.packed_bytes = lane.size + _PAGE, packed.size
 
     space, lanes = Space(), job.directions * job.shares
@@ -206,13 +208,18 @@ def _row(job: Job, size: int) -> int:
     return (_up(size * job.itemsize, CACHE_LINE) | 1) * CACHE_LINE
 
 
-def _lay_out_forward(job: Job, call: Call, rows: int, lane: Space, packed: Space) -> None:
+def _lay_out_forward(
+    job: Job, pairing: Pairing | None, rows: int, lane: Space, packed: Space
+) -> None:
     for matrix in job.ih, job.hh, job.hr:
         vectors = PANEL_VECTORS if matrix is job.hr else matrix.gates
         matrix.panel_units = vectors * job.vector_size // matrix.gates
         matrix.panels = _up(matrix.units, matrix.panel_units)
         matrix.panel_bytes = (1 + matrix.depth) * vectors * job.vector_bytes
         matrix.packed = packed.take(0 if matrix.late else matrix.panels * matrix.panel_bytes)
+    # A task's results fit in the first-level cache. A second one a slot leaves something to steal.
+    tasks = max(_up(job.hh.panels * rows, _TASK_ROWS * job.slots), 2 if job.seats > 1 else 1)
+    _divide_step(job, pairing, tasks * job.slots)
     job.carried = lane.take(job.paired * job.hh.panels * PANEL_VECTORS * job.vector_bytes)
 
     tokens, gates = rows * job.chunk_steps, job.ih.gates
@@ -230,7 +237,9 @@ def _lay_out_forward(job: Job, call: Call, rows: int, lane: Space, packed: Space
         job.from_x = lane.take(job.hh.panels * job.from_x_block)
 
 
-def _lay_out_backward(job: Job, call: Call, rows: int, lane: Space, packed: Space) -> None:
+def _lay_out_backward(
+    job: Job, call: Call, pairing: Pairing | None, rows: int, lane: Space, packed: Space
+) -> None:
     tokens, matrices = rows * job.chunk_steps, (job.ih, job.hh, job.hr)
     job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
     job.h, job.memory = lane.take(rows * job.h_row), lane.take(rows * job.memory_row)
@@ -250,32 +259,21 @@ def _lay_out_backward(job: Job, call: Call, rows: int, lane: Space, packed: Spac
         matrix.grads = job.ih.grads if shared else lane.take(tokens * matrix.grads_row)
         if matrix is not job.ih or (call.grad_x and job.method != _job.BLAS):
             vectors = _up(matrix.depth, job.vector_size)
-            matrix.panels = _backward_panels(job, matrix, job.slots)
+            grains = _up(vectors, job.grain)
+            # Paired panels decide the bits, and so must not depend on the number of cores.
+            parts = pairing.parts if pairing and matrix is job.hh else job.slots
+            matrix.panels = min(grains, _up(vectors, PANEL_VECTORS * parts) * parts)
             packed_rows = 0 if matrix.late else matrix.gates * matrix.units
             matrix.packed = packed.take(packed_rows * vectors * job.vector_bytes)
+    _divide_step(job, pairing, job.hh.panels)
     _lay_out_sums(job, _up(call.T, job.chunk_steps), lane)
 
 
-def _backward_panels(job: Job, matrix: Matrix, parts: int) -> int:
-    """Enough to deal out evenly."""
-    vectors = _up(matrix.depth, job.vector_size)
-    return min(_up(vectors, job.grain), _up(vectors, PANEL_VECTORS * parts) * parts)
-
-
-def _divide_step(job: Job, call: Call, rows: int, pairing: Pairing | None) -> None:
-    job.groups, job.group_size = 1, job.hh.panels
+def _divide_step(job: Job, pairing: Pairing | None, unpaired_tasks: int) -> None:
+    job.groups, job.group_size, job.step_tasks = 1, job.hh.panels, unpaired_tasks
     if pairing:
-        groups, parts = pairing
-        if call.backward:  # the groups decide the bits, so they must not depend on the cores
-            job.hh.panels = _backward_panels(job, job.hh, parts)
-        job.group_size = _up(job.hh.panels, groups * parts) * parts
+        job.group_size = _up(job.hh.panels, pairing.groups * pairing.parts) * pairing.parts
         job.groups, job.step_tasks = _up(job.hh.panels, job.group_size), job.slots
-    elif call.backward:
-        job.step_tasks = job.hh.panels
-    else:
-        # A task's results fit in the first-level cache. A second a slot leaves something to steal.
-        tasks = max(_up(job.hh.panels * rows, _TASK_ROWS * job.slots), 2 if job.seats > 1 else 1)
-        job.step_tasks = tasks * job.slots
 
 
 def _lay_out_sums(job: Job, chunks: int, lane: Space) -> None:
