@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from metalrnn.refimpl._jit import callback, helper
-from metalrnn.refimpl._simd import WORD, Routine, Target, emit_prefetch
+from metalrnn.refimpl._simd import WORD, Routine, Target, emit_call, emit_prefetch
 
 Record = TypeVar("Record")
 
@@ -100,8 +100,7 @@ def libc(name: str) -> Callable[..., int]:
     """A function of the C library, whose result is not needed."""
 
     def emit(builder: Any, *arguments: Any) -> None:
-        signature = ir.FunctionType(ir.IntType(32), [WORD] * len(arguments))
-        builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+        emit_call(builder, name, ir.IntType(32), *arguments)
 
     return _operation(emit)
 
@@ -111,9 +110,7 @@ def nanoseconds(builder: Any) -> Any:
     """The monotonic clock. Reading it is also a portable pause for a loop that spins."""
     moment = cgutils.alloca_once(builder, ir.ArrayType(WORD, 2))
     clock = ir.IntType(32)(time.CLOCK_MONOTONIC)
-    signature = ir.FunctionType(clock.type, [clock.type, moment.type])
-    function = cgutils.get_or_insert_function(builder.module, signature, "clock_gettime")
-    builder.call(function, [clock, moment])
+    emit_call(builder, "clock_gettime", clock.type, clock, moment)
     seconds, rest = cgutils.unpack_tuple(builder, builder.load(moment), 2)
     return builder.add(builder.mul(seconds, WORD(10**9)), rest)
 

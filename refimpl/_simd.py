@@ -225,9 +225,7 @@ class Code:
         emit_prefetch(self.builder, address.value, level=2)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.builder.call(function, arguments)
+        return emit_call(self.builder, name, result, *arguments)
 
     def _pointer(self, address: Int, pointee: Any) -> Any:
         return self.builder.inttoptr(address.value, pointee.as_pointer())
@@ -239,13 +237,17 @@ class Code:
         return self.builder.shuffle_vector(first, empty, zeros)
 
 
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call an intrinsic or a C function by its name. `result` is the type that it returns."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
 def emit_prefetch(builder: Any, address: Any, level: int) -> None:
     """Start to bring a line into a level of the cache. Any address is safe."""
     read, locality, data = _INDEX(0), _INDEX(4 - level), _INDEX(1)
-    arguments = builder.inttoptr(address, ir.IntType(8).as_pointer()), read, locality, data
-    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, arguments)
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data)
 
 
 class Routine(NamedTuple):
