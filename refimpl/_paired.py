@@ -25,16 +25,16 @@ def next_panels(job: Job, me: Worker, backwards: int) -> bool:
     """`next_task` for a step, whose task is the panels of W_hh from `me.low` to `me.high`."""
     if job.paired and job.slots == 1:
         return _next_whole_group(job, me, backwards)
-    first, end = group_panels(job, me, backwards)
-    while not next_task(job, me, min(job.step_tasks, end - first), backwards):
-        me.groups_done += 1
-        if me.groups_done == job.groups:
-            me.groups_done = 0
-            return False
+    while me.groups_done < job.groups:
         first, end = group_panels(job, me, backwards)
-    low, high = share(end - first, min(job.step_tasks, end - first), me.task)
-    me.low, me.high = first + low, first + high
-    return True
+        tasks = min(job.step_tasks, end - first)
+        if next_task(job, me, tasks, backwards):
+            low, high = share(end - first, tasks, me.task)
+            me.low, me.high = first + low, first + high
+            return True
+        me.groups_done += 1
+    me.groups_done = 0
+    return False
 
 
 @helper
@@ -70,7 +70,7 @@ def multiply_paired(
     (first, end), (address, row, strip), size = group, right, job.itemsize
     taken, taken_end = (end, job.H) if me.step & 1 else (0, first)
     if job.slots > 1:  # part of the last group's values is in another core's cache
-        last = max(taken_end - (end - first), 0) if taken_end < job.H else taken
+        last = taken if me.step & 1 else max(taken_end - (end - first), 0)
         for offset in range(0, (end - first) * size, CACHE_LINE):
             prefetch(left[0] + first * size + offset)
             prefetch(left[1] + last * size + offset)
