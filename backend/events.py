@@ -1,11 +1,12 @@
 """Counts what the devices do, for `metalrnn.profile`."""
 
 import logging
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+from metalrnn.backend import locks
 
 # Gets an INFO record before each compile that is not served from a cache.
 compile_log = logging.getLogger("metalrnn.compile")
@@ -28,7 +29,7 @@ class Profile:
     kernels: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
-_lock = threading.RLock()
+_lock = locks.renewed()
 _active: list[Profile] = []
 
 

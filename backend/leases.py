@@ -1,12 +1,11 @@
 """A bounded pool of memory. Asking a driver or the system costs more than a small kernel does."""
 
-import os
 import sys
-import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
+
+from metalrnn.backend import locks
 
 Block = TypeVar("Block")
 
@@ -46,8 +45,7 @@ class Pool(Generic[Block]):
         self._destroy = destroy
         self._idle: OrderedDict[int, list[Block]] = OrderedDict()  # by size, the stalest first
         # Reentrant, since the garbage collector may end a lease while this thread holds it.
-        self._lock = threading.RLock()
-        _pools.add(self)
+        self._lock = locks.renewed()
 
     def take(self, nbytes: int) -> Lease[Block]:
         """A block of at least `nbytes`, and never an empty one."""
@@ -86,18 +84,6 @@ class Pool(Generic[Block]):
                 while blocks and self.idle_bytes > nbytes:
                     self.idle_bytes -= max(size, _PAGE)
                     self._destroy(blocks.pop())
-
-
-_pools: weakref.WeakSet[Pool[Any]] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    """A thread that held a pool's lock does not exist in the child."""
-    for pool in _pools:
-        pool._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 def _size_class(nbytes: int) -> int:

@@ -1,17 +1,16 @@
 """Opens devices by name, once a process, and decides what "auto" means."""
 
 import importlib
-import os
-import threading
 import warnings
 
+from metalrnn.backend import locks
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.protocol import Device
 
 NAMES = ("cpu", "metal", "cuda", "emulator")
 _AUTO_CANDIDATES = ("metal", "cuda")
 
-_lock = threading.RLock()
+_lock = locks.renewed()
 _opened: dict[str, Device] = {}
 
 
@@ -43,18 +42,20 @@ def _is_present(name: str) -> bool:
 
 def _open(name: str) -> Device:
     if name == "cpu":
-        from metalrnn.backend.cpu.device import CpuDevice
-
+        with locks.importing:
+            from metalrnn.backend.cpu.device import CpuDevice
         return CpuDevice()
-    from metalrnn.backend.gpu.device import GpuDevice
+    with locks.importing:
+        from metalrnn.backend.gpu.device import GpuDevice
 
-    launchers = importlib.import_module(f"metalrnn.backend.launchers.{name}")
+        launchers = importlib.import_module(f"metalrnn.backend.launchers.{name}")
     return GpuDevice(launchers.open_launcher())
 
 
 def _choose() -> Device:
     """A real GPU that has passed the self-check, else the CPU."""
-    from metalrnn.backend import selfcheck
+    with locks.importing:
+        from metalrnn.backend import selfcheck
 
     for name in filter(_is_present, _AUTO_CANDIDATES):
         cause = selfcheck.failure(get(name))
@@ -63,12 +64,3 @@ def _choose() -> Device:
         message = f"device {name!r} failed its self-check, so 'auto' will not use it: {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     return get("cpu")
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):  # the thread that held it does not exist in a child
-    os.register_at_fork(after_in_child=_renew_lock)

@@ -9,13 +9,13 @@ It keeps the quirks that a launcher could trip over:
   metalcompute lacks, tells why it stopped.
 """
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from metalrnn.backend import locks
 from metalrnn.backend.emulator.compiler import error, find_compiler
 from metalrnn.backend.emulator.machine import Library
 from metalrnn.backend.emulator.memory import Buffer
@@ -46,7 +46,7 @@ class Device:
         self._compiler = find_compiler()
         self._name = get_devices()[0].deviceName
         self._queue: deque[Callable[[], None]] = deque()
-        self._lock = threading.RLock()
+        self._lock = locks.renewed()
         self._failure: BaseException | None = None
 
     def __str__(self) -> str:

@@ -2,11 +2,11 @@
 
 import ctypes
 import re
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from metalrnn.backend import locks
 from metalrnn.backend.emulator.compiler import Compiler, error
 from metalrnn.backend.emulator.memory import Buffer
 from metalrnn.backend.launchers import translate
@@ -21,7 +21,8 @@ _KERNEL_FLAGS = (
 )
 _UNROLL = re.compile(r'#[ \t]*pragma[ \t]+(unroll|clang loop)\b.*|_Pragma\("[^"]*unroll[^"]*"\)')
 
-_lock = threading.RLock()  # the runtime's state is global: one launch at a time
+_launching = locks.awaited()  # the runtime's state is global: one launch at a time
+_loading = locks.renewed()
 _runtime: ctypes.CDLL | None = None
 
 
@@ -48,7 +49,7 @@ class Library:
         Between its slices Python handles signals, so Ctrl-C stops it too.
         """
         handles = (ctypes.c_void_p * len(buffers))(*[buffer.handle for buffer in buffers])
-        with _lock:
+        with _launching:
             deadline = time.thread_time() + seconds
             self._runtime.emu_prepare(kernel, self._bytes, threads, handles, len(buffers))
             while (status := self._runtime.emu_resume()) == _PAUSED:
@@ -66,7 +67,7 @@ def runtime_source() -> str:
 
 def _load_runtime(compiler: Compiler) -> ctypes.CDLL:
     global _runtime
-    with _lock:
+    with _loading:
         if _runtime is None:
             path = compiler.library("the runtime", runtime_source(), ["-O2"])
             runtime = _load(path, ctypes.RTLD_GLOBAL)  # global, for the kernels to find

@@ -1,13 +1,11 @@
 """Which variant of a kernel serves a call."""
 
-import functools
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar
 
 from metalrnn import shaders
-from metalrnn.backend import tuning
+from metalrnn.backend import locks, tuning
 from metalrnn.backend.preference import preferred
 from metalrnn.shaders import Shader
 
@@ -37,18 +35,21 @@ class Chooser:
         self._name = name
         self._store = f"{name}: {description}"
         self._failures: dict[Shader, str | None] = {}
-        self._lock = threading.RLock()
+        self._tuned: dict[str, str] | None = None
+        self._lock = locks.renewed()
         self.revision = 0  # changes with the tuning: whatever caches a choice must key on it
 
-    @functools.cached_property
+    @property  # up to Python 3.11, `cached_property` has a lock that a fork could leave taken
     def tuned(self) -> dict[str, str]:
         """The fastest variant's name for each class of problem that has been timed."""
-        return tuning.load(self._store, shaders.digest())
+        if self._tuned is None:
+            self._tuned = tuning.load(self._store, shaders.digest())
+        return self._tuned
 
     def retune(self, choices: dict[str, str]) -> str:
         """Replace the stored tuning, and return the place where it is kept."""
         tuning.save(self._store, shaders.digest(), choices)
-        self.tuned = choices
+        self._tuned = choices
         self.revision += 1
         return str(tuning.path(self._store))
 

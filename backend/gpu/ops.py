@@ -1,11 +1,11 @@
 """The tensor kernels on a GPU. `metalrnn.backend.ops.Ops` says what each does."""
 
 import math
-import threading
 from typing import Literal
 
 import numpy as np
 
+from metalrnn.backend import locks
 from metalrnn.backend.gpu import copy, elements, sums
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.elements import THREADS, bound, launch, pack_operand, pack_shape
@@ -46,7 +46,7 @@ class GpuOps:
         self._runtime = runtime
         # Where locate.metal records the first bad value since the last read, if it has run since.
         self._fault: GpuArray | None = None
-        self._fault_lock = threading.Lock()
+        self._fault_lock = locks.renewed()
         runtime.before_read.append(self._raise_fault)
 
     def elementwise(self, operation: Operation, destination: GpuArray, *operands: Operand) -> None:

@@ -4,9 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from filelock import FileLock
-
-from metalrnn.backend import events
+from metalrnn.backend import events, locks
 from metalrnn.backend.errors import DeviceError
 from metalrnn.refimpl._storage import cache_dir, write_atomically
 
@@ -20,6 +18,8 @@ def cached(topic: str, what: str, inputs: Iterable[str], build: Callable[[], byt
     file = cache_dir(topic) / f"{key}.bin"
     if _is_intact(file):
         return file
+    with locks.importing:
+        from filelock import FileLock  # slow to import, and it adds hooks to every fork
     try:
         with FileLock(file.with_name(f"{key[:2]}.lock")):
             if not _is_intact(file):

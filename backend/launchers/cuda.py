@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from metalrnn.backend import locks
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import nvrtc
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
@@ -195,7 +196,8 @@ class CudaLauncher:
 
 def _load_driver() -> Any:
     try:
-        driver = importlib.import_module("cuda.bindings.driver")
+        with locks.importing:
+            driver = importlib.import_module("cuda.bindings.driver")
     except ImportError as error:
         raise DeviceError(f"cuda-bindings cannot be imported ({error}). {nvrtc.INSTALL}") from None
     advice = "It needs an NVIDIA GPU and driver 580 or later. To check them, run: nvidia-smi"

@@ -7,11 +7,11 @@ from a mailbox on the GPU, which one launch before them fills. So a chain serves
 
 import ctypes
 import struct
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from metalrnn.backend import locks
 from metalrnn.backend.launchers.base import MAX_PARAMS_BYTES, Series
 from metalrnn.backend.launchers.cuda_source import MAILBOXES, PARAMS_START, POSTING_START
 
@@ -34,7 +34,7 @@ class Chains:
 
     def __init__(self, driver: Any, checked: Callable[..., Any], overlap: bool) -> None:
         self._driver, self._checked, self._overlap = driver, checked, overlap
-        self._lock = threading.Lock()  # threads that share a stream share its mailbox
+        self._lock = locks.renewed()  # threads that share a stream share its mailbox
         self._mailboxes: dict[int, int] = {}  # by stream, from 1
         self._chains: OrderedDict[tuple[int, CudaProgram, int, int], Any] = OrderedDict()
 

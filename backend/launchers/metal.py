@@ -1,7 +1,6 @@
 """The launcher for Apple GPUs, on metalcompute 0.2.9 or a module that looks like it."""
 
 import importlib
-import threading
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from metalrnn.backend import locks
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Launcher
 from metalrnn.backend.leases import Lease, Pool
@@ -21,7 +21,7 @@ _DRY_RUN = 0x7FFFFFFF  # as in shaders/launch.h
 
 # metalcompute's tables belong to the process and have no lock, and its completion handler reads
 # them on another thread. So one launch is in flight at a time, and nothing else is called then.
-_lock = threading.RLock()
+_lock = locks.renewed()
 
 
 class Memory(NamedTuple):
@@ -179,7 +179,8 @@ def check_stamps(device: str, shader: Shader, stamps: NDArray[np.uint32]) -> Non
 
 def open_launcher() -> Launcher:
     try:
-        module = importlib.import_module("metalcompute")
+        with locks.importing:
+            module = importlib.import_module("metalcompute")
     except ImportError as error:
         raise DeviceError(
             f"metalcompute cannot be imported ({error}). "

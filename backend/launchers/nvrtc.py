@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+from metalrnn.backend import locks
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers.cache import cached
 from metalrnn.backend.launchers.cuda_source import cuda_source
@@ -20,7 +21,8 @@ _OPTIONS = ("-std=c++17", "-default-device", "-lineinfo", "-w", "--no-cache")
 @functools.cache
 def bindings() -> Any:
     try:
-        nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+        with locks.importing:
+            nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         nvrtc.nvrtcVersion()  # loads the library
     except (ImportError, RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,9 +12,10 @@ from metalrnn._tensor.arguments import INT64
 from metalrnn._tensor.core import Tensor
 from metalrnn._tensor.dim import Dim, Size, bound
 from metalrnn._tensor.elementwise import apply, computed
+from metalrnn.backend import locks
 
 _derived: weakref.WeakValueDictionary[tuple[Any, ...], Dim] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = locks.renewed()
 
 
 def value(size: Size) -> Any:

@@ -1,0 +1,57 @@
+"""Locks that a forked child finds free. The thread that held one does not exist there."""
+
+import contextlib
+import logging  # noqa: F401  Its own hook must run after ours: the threads that we wait for may log.
+import os
+import sys
+import threading
+from typing import Any
+
+# Another library's hook may have stopped the thread that a fork is waiting for.
+_PATIENCE_SECONDS = 60
+
+_all: list[Any] = []
+_awaited: list[Any] = []
+_forking = threading.local()
+
+
+def renewed() -> threading.RLock:
+    """A reentrant lock, for work that a child can do again if a fork cuts it short."""
+    _all.append(lock := threading.RLock())
+    return lock
+
+
+def awaited() -> threading.RLock:
+    """One that a fork waits for, since its work cannot be left half done."""
+    _awaited.append(lock := renewed())
+    return lock
+
+
+# For imports in functions. A child would wait for ever for a module that was half imported.
+importing = awaited()
+
+
+def _before_fork() -> None:
+    held = _forking.held = contextlib.ExitStack()
+    for lock in _awaited:
+        if lock.acquire(timeout=_PATIENCE_SECONDS):
+            held.callback(lock.release)
+    if compiler := sys.modules.get("numba.core.compiler_lock"):
+        held.enter_context(compiler.global_compiler_lock)
+        held.enter_context(sys.modules["llvmlite.binding.ffi"].lib._lock)  # taken outside it too
+
+
+def _in_parent() -> None:
+    _forking.held.close()
+
+
+def _in_child() -> None:
+    _forking.held.close()
+    for lock in _all:
+        if lock.acquire(blocking=False):  # free, or held by the thread that forked
+            lock.release()
+        else:
+            lock._at_fork_reinit()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
