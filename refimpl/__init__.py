@@ -7,15 +7,18 @@ modules of this package that are not named `_golden*` hold the tuned CPU kernels
 if __name__ != "metalrnn.refimpl":  # a second name would poison Numba's on-disk cache
     raise ImportError("import metalrnn.refimpl, not refimpl")
 
-from metalrnn.refimpl._golden import (
-    gru_backward,
-    gru_forward,
-    lstm_backward,
-    lstm_forward,
-    lstm_gates,
-    lstm_gates_backward,
-)
-from metalrnn.refimpl._golden_network import Gradients, dropout_mask
+from metalrnn.refimpl import _interrupts
+
+with _interrupts.interrupts_deferred():  # a half-imported Numba cannot be imported again
+    from metalrnn.refimpl._golden import (
+        gru_backward,
+        gru_forward,
+        lstm_backward,
+        lstm_forward,
+        lstm_gates,
+        lstm_gates_backward,
+    )
+    from metalrnn.refimpl._golden_network import Gradients, dropout_mask
 
 __all__ = [
     "Gradients",

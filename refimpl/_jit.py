@@ -12,16 +12,18 @@ import logging
 import pickle
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import compiler, serialize, types
+from numba.core import compiler, event, serialize, types
 from numba.core.ccallback import CFunc
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.sigutils import normalize_signature
 
+from metalrnn.refimpl._interrupts import interrupts_deferred
 from metalrnn.refimpl._storage import cache_dir, write_atomically
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,6 +44,7 @@ def kernel(function: Function) -> Function:
     dispatcher = numba.njit(nogil=True, error_model="numpy")(_named(function))
     if not numba.config.DISABLE_JIT:
         dispatcher._cache = _DiskCache(function)
+        dispatcher.compile = _compiling()(dispatcher.compile)
     return cast(Function, dispatcher)
 
 
@@ -60,8 +63,31 @@ def callback(function: Callable[..., Any], signature: str) -> Any:
     """Compile now, or load, a C function. Its `address` is valid while the result lives."""
     result = CFunc(_named(function), normalize_signature(signature), {}, {"error_model": "numpy"})
     result._cache = _DiskCache(function)
-    result.compile()
+    with _compiling():
+        result.compile()
     return result
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """Ctrl-C waits for Numba's next pass. In a callback from LLVM it would be lost."""
+    with (
+        global_compiler_lock,  # so the passes are this thread's
+        interrupts_deferred() as deliver,
+        event.install_listener("numba:run_pass", _BeforeEach(deliver)),
+    ):
+        yield
+
+
+class _BeforeEach(event.Listener):  # type: ignore[misc]
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_start(self, _: Any) -> None:
+        self._action()
+
+    def on_end(self, _: Any) -> None:
+        pass
 
 
 def _named(function: Function) -> Function:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from metalrnn.backend import events, locks
 from metalrnn.backend.errors import DeviceError
+from metalrnn.refimpl._interrupts import interrupts_deferred
 from metalrnn.refimpl._storage import cache_dir, write_atomically
 
 
@@ -18,7 +19,7 @@ def cached(topic: str, what: str, inputs: Iterable[str], build: Callable[[], byt
     file = cache_dir(topic) / f"{key}.bin"
     if _is_intact(file):
         return file
-    with locks.importing:
+    with locks.importing, interrupts_deferred():
         from filelock import FileLock  # slow to import, and it adds hooks to every fork
     try:
         with FileLock(file.with_name(f"{key[:2]}.lock")):
