@@ -16,6 +16,8 @@ from metalrnn.refimpl import _arithmetic, _copies, _positions
 
 Array: TypeAlias = NDArray[Any]
 
+_BLAS_DEPTH = 1024  # it may add this many terms in a row: equal float32 ones then lose up to 1e-5
+
 
 def kernels() -> list[str]:
     typed = [f"{n}_{job}" for n in ("integer", "float") for job in ("elementwise", "scatter_add")]
@@ -35,7 +37,7 @@ class CpuOps:
         suits_blas = min(destination.shape[-2:]) > 1 or "blas_matmul" in preferred()
         if suits_blas and a.dtype == b.dtype and a.dtype in (np.float32, np.float64):
             with np.errstate(all="ignore"):  # padding may hold anything
-                np.matmul(a, b, out=destination)
+                _multiply_by_blas(destination, a, b)
             events.launched("cpu", "blas_matmul")
         else:
             left, right = product_terms(in_bytes(a), in_bytes(b))
@@ -89,6 +91,17 @@ class CpuOps:
 
     def may_overlap(self, a: Array, b: Array) -> bool:
         return np.may_share_memory(a, b)
+
+
+def _multiply_by_blas(destination: Array, a: Array, b: Array) -> None:
+    """A long float32 sum is halved, so that its error grows only with the log of its length."""
+    if a.shape[-1] <= _BLAS_DEPTH or a.dtype == np.float64:
+        np.matmul(a, b, out=destination)
+        return
+    half, rest = a.shape[-1] // 2, np.empty_like(destination)
+    _multiply_by_blas(destination, a[..., :half], b[..., :half, :])
+    _multiply_by_blas(rest, a[..., half:], b[..., half:, :])
+    destination += rest
 
 
 def _accumulate(

@@ -155,6 +155,13 @@ def test_long_sums_stay_accurate(device):
     assert int(mr.sum(mr.full(300, 1, "int64", device), dtype="int8")) == 44
 
 
+def test_long_matrix_products_stay_accurate(device, rng):
+    """Terms that repeat round the same way, so their errors add up."""
+    a = rng.integers(0, 2, (3, 150_001)).astype(np.float32)
+    b = np.tile(np.float32([0.1, 3.3694773]), (150_001, 1))
+    assert_close(mr.asarray(a, device) @ mr.asarray(b, device), a.astype(np.float64) @ b)
+
+
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -165,6 +172,7 @@ def test_long_sums_stay_accurate(device):
         [(2, 3, 5), (5, 4)],
         [(2, 1, 3, 5), (4, 5, 6)],
         [(2, 600), (600, 1)],
+        [(2, 3, 2051), (2051, 4)],
         [(3, 0), (0, 4)],
         [(0, 3), (3, 4)],
     ],
