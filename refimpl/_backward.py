@@ -12,6 +12,7 @@ from metalrnn.refimpl._lane import (
     chunk_edge,
     copy,
     go_to,
+    gradient_array,
     live_rows,
     read_rows,
     saved_block,
@@ -104,17 +105,29 @@ def _grads(me: Worker, matrix: Matrix, chunk_row: int) -> Rows:
 
 
 @helper
+def _is_trained(job: Job, me: Worker, matrix: Matrix) -> bool:
+    return gradient_array(job, me.direction, matrix.weight) != 0
+
+
+@helper
 def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
-    """Bring together what a share of the chunk's steps were given, latest step first."""
+    """Bring together what a share of the chunk's steps were given, latest step first.
+
+    x and h are read only for the gradients of the matrices that multiplied them.
+    """
+    needs_x = _is_trained(job, me, job.ih)
+    needs_h = _is_trained(job, me, job.hh) or (job.projected != 0 and _is_trained(job, me, job.hr))
     low, high = share(end - first, job.slots, task)
     me.chunk_row = 0
     for index in range(high):
         go_to(job, me, end - 1 - index)
         if index >= low:
             x, grad_y = _inputs(me, job.ih, me.chunk_row), _grads(me, job.hr, me.chunk_row)
-            read_rows(job, me, x, job.x, (me.t, 0), (0, me.live), job.ih.depth)
+            if needs_x:
+                read_rows(job, me, x, job.x, (me.t, 0), (0, me.live), job.ih.depth)
             read_rows(job, me, grad_y, job.y, (me.t, me.direction * job.P), (0, me.live), job.P)
-            _recover_h(job, me)
+            if needs_h:
+                _recover_h(job, me)
         me.chunk_row += me.live
 
 

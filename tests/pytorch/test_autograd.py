@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import metalrnn as mr
 import metalrnn.torch as mt
 from metalrnn.backend.cpu import threads
+from tests.cpu.support import spoil_scratch
 from tests.pytorch.support import (
     CELLS,
     LAYERS,
@@ -60,6 +61,24 @@ def test_frozen_parameters_get_no_gradient(frozen, target):
     for name, weight in lstm.named_parameters():
         weight.requires_grad_(frozen not in name)
     compare(lstm, plain_call, target)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(nn.LSTM, {}), (nn.LSTM, {"proj_size": H - 1}), (nn.GRU, {})]
+)
+def test_each_parameter_trains_alone_on_the_cpu(kind, options):
+    """The backward pass gathers only what the wanted gradients read. The rest is NaN here."""
+
+    def use(module, draw):
+        results = plain_call(module, draw)
+        spoil_scratch()
+        return results
+
+    module = kind(I, H, bidirectional=True, **options)
+    for weight in module.parameters():
+        module.requires_grad_(False)
+        weight.requires_grad_(True)
+        compare(module, use)
 
 
 def test_no_backward_pass_runs_in_frozen_layers_below_all_that_is_wanted():
