@@ -12,7 +12,6 @@ from metalrnn.refimpl._lane import (
     chunk_edge,
     copy,
     go_to,
-    gradient_array,
     live_rows,
     read_rows,
     saved_block,
@@ -41,7 +40,7 @@ from metalrnn.refimpl._schedule import (
     share,
 )
 from metalrnn.refimpl._simd_cells import SAVED
-from metalrnn.refimpl._weight_gradients import add_chunk
+from metalrnn.refimpl._weight_gradients import add_chunk, is_trained
 
 
 def backward(address: int) -> None:
@@ -105,18 +104,13 @@ def _grads(me: Worker, matrix: Matrix, chunk_row: int) -> Rows:
 
 
 @helper
-def _is_trained(job: Job, me: Worker, matrix: Matrix) -> bool:
-    return gradient_array(job, me.direction, matrix.weight) != 0
-
-
-@helper
 def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
     """Bring together what a share of the chunk's steps were given, latest step first.
 
     x and h are read only for the gradients of the matrices that multiplied them.
     """
-    needs_x = _is_trained(job, me, job.ih)
-    needs_h = _is_trained(job, me, job.hh) or (job.projected != 0 and _is_trained(job, me, job.hr))
+    needs_x = is_trained(job, job.ih, me.direction)
+    needs_h = is_trained(job, job.hh, me.direction) or is_trained(job, job.hr, me.direction)
     low, high = share(end - first, job.slots, task)
     me.chunk_row = 0
     for index in range(high):

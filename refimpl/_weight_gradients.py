@@ -19,9 +19,15 @@ _ELEMENTS_A_TASK = 1 << 15
 
 
 @helper
+def is_trained(job: Job, matrix: Matrix, direction: int) -> bool:
+    """Whether the caller wants this weight's gradient. A layer without the weight wants none."""
+    return gradient_array(job, direction, matrix.weight) != 0
+
+
+@helper
 def _wanted_rows(job: Job, matrix: Matrix, direction: int) -> tuple[int, int]:
     """The columns of the gradient that the caller wants from `sums`. The last is the bias's."""
-    weight = gradient_array(job, direction, matrix.weight) != 0
+    weight = is_trained(job, matrix, direction)
     bias = matrix.bias != 0 and gradient_array(job, direction, matrix.bias) != 0
     return matrix.direct if weight else matrix.depth, matrix.depth + bias
 
@@ -38,7 +44,7 @@ def add_chunk(job: Job, me: Worker, rows: int, chunk: int, last: bool) -> None:
     started = chunk % period != 0
     for matrix in (job.ih, job.hh, job.hr):
         low, high = _wanted_rows(job, matrix, me.direction)
-        direct = matrix.direct != 0 and gradient_array(job, me.direction, matrix.weight) != 0
+        direct = matrix.direct != 0 and is_trained(job, matrix, me.direction)
         if low < high and job.method == BLAS:
             while next_task(job, me, 1, 0):
                 _add_by_blas(job, me, matrix, rows, started)
