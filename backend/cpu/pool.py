@@ -7,7 +7,9 @@ it is done.
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
+import resource
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +19,8 @@ from metalrnn.backend.cpu.memory import Block
 from metalrnn.refimpl import _pool
 from metalrnn.refimpl._jit import callback
 from metalrnn.refimpl._job import LINE
+
+_THREAD_BYTES = 32 << 20  # ample for a thread's first frames, and for a stack that no limit sizes
 
 
 class Dispatcher(NamedTuple):
@@ -74,7 +78,10 @@ def run_interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> N
 
 def _started(thread: threading.Thread) -> bool:
     """False if the process may have no more threads. The work then goes on with fewer."""
-    with contextlib.suppress(RuntimeError):
+    stack_bytes = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 0)
+    with contextlib.suppress(RuntimeError, OSError):
+        # `start` waits for ever if the thread gets a stack, but no memory for its first frame.
+        mmap.mmap(-1, stack_bytes + _THREAD_BYTES, mmap.MAP_PRIVATE).close()
         thread.start()
         return True
     return False

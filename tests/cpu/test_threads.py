@@ -188,3 +188,30 @@ def test_ctrl_c_stops_a_long_call_and_the_library_works_on():
     """)
         == ["True"] * 3
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce RLIMIT_AS")
+@pytest.mark.parametrize(
+    "needs_a_thread",
+    ["rnn.LONG_SECONDS = 0", "mr.set_num_threads(2); threads.cores = lambda: 2"],
+    ids=["long call", "pool"],
+)
+def test_a_call_with_no_memory_for_another_thread_does_not_hang(needs_a_thread):
+    assert python(f"""
+        import contextlib, psutil, resource
+        from metalrnn.backend.cpu import pool, rnn, threads
+        mr.set_num_threads(1)
+        {needs_a_thread}
+        lstm, x = mr.LSTM(24, 160, device="cpu"), np.ones((4, 8, 24), "f4")
+        want = [lstm(x)[0] for _ in range(4)][-1]
+        pool._after_fork()  # it has no threads again
+        threading.Thread().start()  # leaves a stack, so the next one starts and only then fails
+        time.sleep(0.2)
+        signal.alarm(20)
+        usual, results = resource.getrlimit(resource.RLIMIT_AS), []
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms, usual[1]))
+        with contextlib.suppress(MemoryError):
+            results.append(lstm(x)[0])
+        resource.setrlimit(resource.RLIMIT_AS, usual)
+        print(all(np.array_equal(y, want) for y in [*results, lstm(x)[0]]))
+    """) == ["True"]
