@@ -1,11 +1,11 @@
 """A bounded pool of memory. Asking a driver or the system costs more than a small kernel does."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from metalrnn.backend import locks
+from metalrnn.backend.finalisers import when_dropped
 
 Block = TypeVar("Block")
 
@@ -16,17 +16,11 @@ _PAGE = 16384  # what an idle block counts for at least, which also bounds their
 class Lease(Generic[Block]):
     """A block in use. It goes back to its pool with the last reference."""
 
-    __slots__ = ("_pool", "_size", "block")
+    __slots__ = ("_token", "block")
 
     def __init__(self, pool: "Pool[Block]", size: int, block: Block) -> None:
-        self._pool = pool
-        self._size = size
         self.block = block
-
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At exit the modules that a pool needs may be gone, and the system frees all anyway.
-        if not exiting():
-            self._pool.give_back(self._size, self.block)
+        self._token = when_dropped(pool.give_back, size, block)
 
 
 class Pool(Generic[Block]):
@@ -70,9 +64,9 @@ class Pool(Generic[Block]):
             return
         with self._lock:
             blocks = self._idle.setdefault(size, [])
-            blocks.append(block)
             self._idle.move_to_end(size)
-            self.idle_bytes += cost
+            self.idle_bytes += cost  # before the call: Ctrl-C can strike as one returns
+            blocks.append(block)
             if self.idle_bytes > self.limit:
                 self.trim(self.limit)
 

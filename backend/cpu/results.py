@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from metalrnn.backend import memory
 from metalrnn.backend.cpu.memory import Bytes, aligned_bytes, release_scratch
-from metalrnn.backend.leases import Lease, Pool
+from metalrnn.backend.finalisers import when_dropped
+from metalrnn.backend.leases import Pool
 from metalrnn.backend.protocol import DType
 
 ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
@@ -23,6 +24,9 @@ _MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # a Python built on an old Linux lac
 
 _pool = Pool(aligned_bytes, lambda array: None, _POOL_BYTES)
 _dropped: deque[Bytes] = deque(maxlen=4)
+_advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 def empty(shape: tuple[int, ...], dtype: DType, nbytes: int) -> NDArray[Any]:
@@ -34,11 +38,13 @@ def empty(shape: tuple[int, ...], dtype: DType, nbytes: int) -> NDArray[Any]:
 def result_bytes(size: int) -> Bytes:
     """Aligned garbage."""
     if POOLED_BYTES <= size < _LARGE_BYTES:
-        return np.asarray(_Leased(_pool.take(size)))[:size]
+        lease = _pool.take(size)
+        return np.asarray(_Owner(lease.block, lease))[:size]
     if not _LARGE_BYTES <= size <= memory.PHYSICAL_BYTES // 32:
         return aligned_bytes(size)
     spare = _take_dropped(size)
-    return np.asarray(_Loan(aligned_bytes(size) if spare is None else spare))[:size]
+    array = aligned_bytes(size) if spare is None else spare
+    return np.asarray(_Owner(array, when_dropped(_keep_dropped, array)))[:size]
 
 
 def release_kept() -> None:
@@ -48,13 +54,13 @@ def release_kept() -> None:
     _dropped.clear()
 
 
-class _Leased:
-    """The owner of a pooled array's memory, which goes back when the last view is gone."""
+class _Owner:
+    """The base of an array's views. Its token holds the memory, and gives it back when they go."""
 
-    __slots__ = ("__array_interface__", "_lease")
+    __slots__ = ("__array_interface__", "_token")
 
-    def __init__(self, lease: Lease[Bytes]) -> None:
-        self._lease, self.__array_interface__ = lease, lease.block.__array_interface__
+    def __init__(self, array: Bytes, token: object) -> None:
+        self._token, self.__array_interface__ = token, array.__array_interface__
 
 
 def _take_dropped(size: int) -> Bytes | None:
@@ -68,19 +74,8 @@ def _take_dropped(size: int) -> Bytes | None:
     return None
 
 
-class _Loan:
-    """The owner of a large array's memory, which it keeps for reuse when the last view is gone."""
-
-    _advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
-    _page, _free, _keep = mmap.PAGESIZE, _MADV_FREE, _dropped.append  # globals may go first
-
-    def __init__(self, array: Bytes) -> None:
-        self._array, self.__array_interface__ = array, array.__array_interface__
-
-    def __del__(self) -> None:
-        # The system may take the pages back if it runs short. Until then they cost no fault.
-        address, page = self.__array_interface__["data"][0], self._page
-        self._advise(address + -address % page, (self._array.size // page - 1) * page, self._free)
-        self._keep(self._array)
+def _keep_dropped(array: Bytes) -> None:
+    """The system may take the pages back if it runs short. Until then they cost no fault."""
+    address, page = array.ctypes.data, mmap.PAGESIZE
+    _advise(address + -address % page, (array.size // page - 1) * page, _MADV_FREE)
+    _dropped.append(array)

@@ -1,0 +1,73 @@
+"""Finalisers that do not swallow Ctrl-C.
+
+Python raises a signal's exception in the next bytecode that the main thread runs, and discards it
+if that belongs to a `__del__` or a weak reference's callback. This is the usual case, not a rare
+one: after a signal during `f(x) @ w`, the next thing to happen is that `f(x)` is dropped.
+
+A function cannot catch it, since it strikes before the first line. A generator can, because it is
+already inside its `try`. The interpreter is then asked to raise it again, outside the finaliser.
+"""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, NoReturn
+
+_caught: list[BaseException] = []
+
+
+def when_dropped(function: Callable[..., object], *arguments: object) -> object:
+    """A token that calls the function as it is dropped, unless Python is exiting."""
+    token = _guarded(function, arguments)
+    next(token)
+    return token
+
+
+def _guarded(
+    function: Callable[..., object],
+    arguments: tuple[object, ...],
+    exiting: Callable[[], bool] = sys.is_finalizing,
+) -> Generator[None, None, object]:
+    try:
+        try:
+            yield
+        except GeneratorExit:
+            exiting()  # any call lets a waiting signal strike here, and not in the function
+        finally:
+            # At exit the modules that it needs may be gone, and the system frees all anyway.
+            if not exiting():
+                function(*arguments)
+    except BaseException as error:
+        if threading.get_ident() != threading.main_thread().ident:  # so it is not a signal's
+            raise
+        error.__context__ = None
+        _caught.append(error.with_traceback(None))
+        # Asked from here, the interpreter would raise it here.
+        return _CalledWhenDropped(_add_pending_call, _truth_test, _raiser)
+    return None
+
+
+class _CalledWhenDropped(partial[Any]):
+    """It runs no bytecode."""
+
+    __del__ = partial.__call__
+
+
+class _Raiser:
+    """A pending call is a C function of one pointer: here, the truth test of this object."""
+
+    def __bool__(self) -> NoReturn:
+        raise _caught.pop()
+
+
+def _c_function(name: str, *argument_types: Any) -> Any:
+    """With a prototype of our own, since other libraries share those of `ctypes.pythonapi`."""
+    return ctypes.PYFUNCTYPE(None, *argument_types)((name, ctypes.pythonapi))
+
+
+_add_pending_call = _c_function("Py_AddPendingCall", ctypes.c_void_p, ctypes.py_object)
+_truth_test = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+_raiser = ctypes.py_object(_Raiser())
+_c_function("Py_IncRef", ctypes.py_object)(_raiser)  # a pending call holds no reference
