@@ -19,6 +19,7 @@ from metalrnn.backend import locks
 from metalrnn.backend.emulator.compiler import error, find_compiler
 from metalrnn.backend.emulator.machine import Library
 from metalrnn.backend.emulator.memory import Buffer
+from metalrnn.backend.finalisers import when_dropped
 
 __all__ = ["Device", "error", "find_compiler", "get_devices"]
 
@@ -75,6 +76,11 @@ class Device:
             finally:
                 del failure  # its traceback holds this frame, and the launch's buffers
 
+    def abandon(self) -> None:
+        """Forget the launches that have not run, and any failure. metalcompute lacks this too."""
+        self._queue.clear()
+        self._failure = None
+
     def _finish(self, launch: Callable[[], None]) -> None:
         """Run the queue up to `launch`. This is called by a finaliser, which cannot raise."""
         with self._lock:
@@ -121,13 +127,9 @@ class Run:
     """The handle of a launch. Dropping it waits for the launch."""
 
     def __init__(self, device: Device, launch: Callable[[], None]) -> None:
-        self._device = device
-        self._launch = launch
+        self._token = when_dropped(device._finish, launch)
         with device._lock:
             device._queue.append(launch)
-
-    def __del__(self) -> None:
-        self._device._finish(self._launch)
 
 
 def _new_buffer(length: Any) -> Buffer:

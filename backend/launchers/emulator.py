@@ -38,8 +38,12 @@ class EmulatorLauncher(MetalLauncher):
 
     def _run(self, program: MetalProgram, threads: int, buffers: list[Any]) -> None:
         """Raise what stopped the launch. Nothing leaks here, so there is nothing to warn of."""
-        program.function(threads, *buffers)
-        self._device.raise_failure()
+        try:
+            program.function(threads, *buffers)
+            self._device.raise_failure()
+        except BaseException:  # after Ctrl-C, the launch must not run later, on reused buffers
+            self._device.abandon()
+            raise
 
 
 def open_launcher() -> Launcher:

@@ -221,6 +221,16 @@ def test_ctrl_c_stops_an_endless_kernel(launcher):
     assert_array_equal(run(launcher, COPY), np.arange(THREADS))
 
 
+def test_a_launch_that_ctrl_c_stops_before_it_starts_never_runs(launcher, monkeypatch):
+    program = launcher.compile(COPY)
+    x, y = (launcher.upload(np.full(THREADS, n), np.dtype(np.float32)) for n in (3, 5))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(launcher._device, "_finish", lambda _: signal.default_int_handler(2, None))
+        launcher.launch(program, 2, pack(0), [x, y])
+    assert_array_equal(run(launcher, COPY), np.arange(THREADS))
+    assert_array_equal(launcher.read(y, 0, 4 * THREADS).view(np.float32), 5)
+
+
 def test_ziglang_finds_the_same_faults_where_there_is_no_system_compiler(tmp_path):
     script = f"""
 from tests.launchers.kernels import launcher_of
