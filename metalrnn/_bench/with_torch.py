@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -156,6 +157,7 @@ def _recurrent(
 
 
 def _network(case: Case) -> nn.Module:
+    warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
     options: dict[str, Any] = {"proj_size": case.proj_size} if case.proj_size else {}
     kind = nn.LSTM if case.cell == "lstm" else nn.GRU
     rnn = kind(case.I, case.H, case.layers, bidirectional=case.directions == 2, **options)
