@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from metalrnn.backend import locks
+from metalrnn.backend.resources import locks
 
 # Gets an INFO record before each compile that is not served from a cache.
 compile_log = logging.getLogger("metalrnn.compile")

@@ -3,9 +3,9 @@
 import importlib
 import warnings
 
-from metalrnn.backend import locks
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.protocol import Device
+from metalrnn.backend.resources import locks
 
 NAMES = ("cpu", "metal", "cuda", "emulator")
 _AUTO_CANDIDATES = ("metal", "cuda")

@@ -12,7 +12,7 @@ from metalrnn.backend import accuracy
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.parameters import layer_weights, named_shapes
 from metalrnn.backend.protocol import Array, Device, LayerSpec, State, Steps
-from metalrnn.refimpl._storage import cache_dir
+from metalrnn.backend.resources.storage import cache_dir
 
 _FLOAT32 = np.dtype(np.float32)
 _SPECS = (

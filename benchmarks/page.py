@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from metalrnn._bench.report import Report, Table
+from metalrnn._tools.bench.report import Report, Table
 
 _PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 _FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)

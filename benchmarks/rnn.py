@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import metalrnn as mr
-from metalrnn._bench import cases, plan, probes, suites, trial
-from metalrnn._bench.crew import Crew
-from metalrnn._bench.measure import Meter
-from metalrnn._bench.trial import Job
+from metalrnn._tools.bench import cases, plan, probes, suites, trial
+from metalrnn._tools.bench.crew import Crew
+from metalrnn._tools.bench.measure import Meter
+from metalrnn._tools.bench.trial import Job
 
 _TIMEOUT_SECONDS = 300  # with room for a first compile
 

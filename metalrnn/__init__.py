@@ -1,9 +1,9 @@
 """Recurrent networks on Apple GPUs that are right and fast."""
 
-from metalrnn._calls import Gradients, Tape
-from metalrnn._gates import lstm_gates, lstm_gates_backward
-from metalrnn._gru import GRU
-from metalrnn._lstm import LSTM
+from metalrnn._layers.calls import Gradients, Tape
+from metalrnn._layers.gates import lstm_gates, lstm_gates_backward
+from metalrnn._layers.gru import GRU
+from metalrnn._layers.lstm import LSTM
 from metalrnn._tensor.core import Tensor
 from metalrnn._tensor.creation import asarray, astype, full, ones, zeros
 from metalrnn._tensor.dim import Dim

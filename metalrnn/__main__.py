@@ -1,4 +1,4 @@
-from metalrnn._cli import main
+from metalrnn._tools.cli import main
 
 if __name__ == "__main__":
     main(prog_name="metalrnn")

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from metalrnn._layers.operands import Axes
 from metalrnn._network import Network
-from metalrnn._operands import Axes
 from metalrnn._shelf import Shelf
 from metalrnn.backend.protocol import Array, Device, DType, HostArrays, Layer, Replay, State, Steps
 

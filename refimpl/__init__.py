@@ -1,7 +1,7 @@
 """The golden reference: plain float64 loops that read like the equations.
 
-It shares no code with the kernels that it judges, and you can check your own against it. The
-modules of this package that are not named `_golden*` hold the tuned CPU kernels, and are private.
+It shares no code with the kernels that it judges, and you can check your own against it. Its
+code is in `golden/`. The tuned CPU kernels in `tuned/` are private.
 """
 
 if __name__ != "metalrnn.refimpl":  # a second name would poison Numba's on-disk cache
@@ -10,7 +10,7 @@ if __name__ != "metalrnn.refimpl":  # a second name would poison Numba's on-disk
 from metalrnn.refimpl import _interrupts
 
 with _interrupts.interrupts_deferred():  # a half-imported Numba cannot be imported again
-    from metalrnn.refimpl._golden import (
+    from metalrnn.refimpl.golden.functions import (
         gru_backward,
         gru_forward,
         lstm_backward,
@@ -18,7 +18,7 @@ with _interrupts.interrupts_deferred():  # a half-imported Numba cannot be impor
         lstm_gates,
         lstm_gates_backward,
     )
-    from metalrnn.refimpl._golden_network import Gradients, dropout_mask
+    from metalrnn.refimpl.golden.network import Gradients, dropout_mask
 
 __all__ = [
     "Gradients",

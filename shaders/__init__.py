@@ -28,7 +28,7 @@ class Shader(NamedTuple):
         lines = ["#include <metal_stdlib>", "using namespace metal;"]
         macros = {"THREADS": self.threads, **dict(self.macros)}
         lines += [f"#define MR_{name} {value}" for name, value in macros.items()]
-        return "\n".join(lines + _expand(f"{self.entry}.metal", macros, set())) + "\n"
+        return "\n".join(lines + _expand(_path_of(self.entry), macros, set())) + "\n"
 
 
 @functools.cache
@@ -45,12 +45,21 @@ def read(filename: str) -> str:
 
 
 def filenames() -> list[str]:
-    return sorted(f.name for f in files(__name__).iterdir() if f.name.endswith((".metal", ".h")))
+    """Every source, as `read` and `#include` name it: "folder/file"."""
+    folders = [folder for folder in files(__name__).iterdir() if folder.is_dir()]
+    paths = [f"{folder.name}/{file.name}" for folder in folders for file in folder.iterdir()]
+    return sorted(path for path in paths if path.endswith((".metal", ".h")))
 
 
 def digest() -> str:
     """Changes whenever any shader does."""
     return hashlib.sha256("\0".join(map(read, filenames())).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _path_of(entry: str) -> str:
+    (path,) = (path for path in filenames() if path.endswith(f"/{entry}.metal"))
+    return path
 
 
 def _expand(filename: str, macros: dict[str, int | str], seen: set[str]) -> list[str]:

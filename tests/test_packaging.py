@@ -23,7 +23,8 @@ def installed_names():
 
 def test_every_package_is_listed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {name.rpartition("/")[0].replace("/", ".") for name in installed_names()}
+    modules = [name for name in installed_names() if name.endswith(".py")]
+    found = {name.rpartition("/")[0].replace("/", ".") for name in modules}
     assert found == set(listed)
 
 

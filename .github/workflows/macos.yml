@@ -40,4 +40,4 @@ jobs:
         run: .venv/bin/metalrnn doctor
       - name: Run the emulator on Arm
         if: ${{ !cancelled() }}
-        run: .venv/bin/python -m pytest tests/launchers/test_checker.py
+        run: .venv/bin/python -m pytest tests/backend/launchers/test_checker.py

@@ -3,10 +3,12 @@
 import functools
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from metalrnn.backend import tuning
 from metalrnn.backend.cpu import machine
 from metalrnn.backend.protocol import Cell, LayerSpec
-from metalrnn.refimpl._jit import source_digest
+from metalrnn.backend.resources import tuning
+from metalrnn.refimpl.tuned.drivers.backward import backward
+from metalrnn.refimpl.tuned.drivers.forward import forward
+from metalrnn.refimpl.tuned.jit import source_digest
 
 Method: TypeAlias = Literal["packed", "in_place", "blas"]
 Split: TypeAlias = Literal["serial", "rows", "units"]
@@ -42,10 +44,10 @@ class Call(NamedTuple):
 
 
 class Pairing(NamedTuple):
-    """How a lane of one row makes the weights of W_hh that it reads serve two steps."""
+    """How a shard of one row makes the weights of W_hh that it reads serve two steps."""
 
     groups: int  # at most
-    parts: int  # of each group: the threads that a lane would have, given the cores
+    parts: int  # of each group: the threads that a shard would have, given the cores
 
 
 class Choice(NamedTuple):
@@ -54,7 +56,7 @@ class Choice(NamedTuple):
     split: Split
     workers: int
     shares: int  # of the rows
-    seats: int  # the most workers that one lane can use
+    shard_workers: int  # the most workers that one shard can use
     chunk_steps: int
     pairing: Pairing | None
 
@@ -88,11 +90,13 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
     threads = max(1, min(threads, int(2 * call.seconds / SERIAL_SECONDS)))
     shares = _shares(call, threads)
     step = 2 * weight_count(spec, call.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS
-    seats, lanes = max(1, int(step / _MEMBER_SECONDS)), spec.directions * shares
-    threads = min(threads, lanes * seats)
-    seats += step >= _MEMBER_SECONDS  # a thread that has finished its own lane is there anyway
+    shard_workers, shards = max(1, int(step / _MEMBER_SECONDS)), spec.directions * shares
+    threads = min(threads, shards * shard_workers)
+    shard_workers += (
+        step >= _MEMBER_SECONDS
+    )  # a thread that has finished its own shard is there anyway
     workers = min(threads, cores)  # more could only take turns; the shares, and so the bits, stay
-    usual: Split = "serial" if threads == 1 else "rows" if threads <= lanes else "units"
+    usual: Split = "serial" if threads == 1 else "rows" if threads <= shards else "units"
 
     asked = [way for way in ways() if kernel_name(spec.cell, call.backward, *way) in preferred]
     method, split = asked[0] if asked else (_method(call), usual)
@@ -101,13 +105,17 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
         # A small call then has the parts of a large one: uneven shares, and several chunks.
         shares = min(B, 3) if split == "rows" else 1
         chunk_steps = min(chunk_steps, -(-call.T // 3))
-        threads = seats = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[split]
+        threads = shard_workers = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[
+            split
+        ]
     name = kernel_name(spec.cell, call.backward, method, split)
     pairing = None
     if shares == B and method != "in_place" and not spec.proj_size:
         parts = -(-threads // (spec.directions * shares))
         pairing = Pairing(_MOST_GROUPS, parts) if asked else _pairing(call, parts)
-    return Choice(name, method, split, workers, shares, min(seats, workers), chunk_steps, pairing)
+    return Choice(
+        name, method, split, workers, shares, min(shard_workers, workers), chunk_steps, pairing
+    )
 
 
 def _pairing(call: Call, parts: int) -> Pairing | None:
@@ -163,7 +171,7 @@ def tuning_key(spec: LayerSpec, backward: bool) -> str:
 
 def tuning_identity() -> tuple[str, str]:
     """The device and the digest that this machine's tuning is stored under."""
-    return f"cpu {machine.description()}", source_digest("_forward", "_backward")
+    return f"cpu {machine.description()}", source_digest(forward.__module__, backward.__module__)
 
 
 @functools.cache

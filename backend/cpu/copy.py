@@ -9,7 +9,7 @@ from metalrnn.backend import events
 from metalrnn.backend.cpu.elements import elementwise, in_bytes, walk
 from metalrnn.backend.layout import merged, transposition
 from metalrnn.backend.preference import preferred
-from metalrnn.refimpl import _copies
+from metalrnn.refimpl.tuned.tensors import copies
 
 WORDS = {1: np.uint8(0), 2: np.uint16(0), 4: np.uint32(0), 8: np.uint64(0)}  # by width in bytes
 
@@ -24,10 +24,10 @@ def copy(destination: NDArray[Any], source: NDArray[Any]) -> None:
     to, origin = merged([in_bytes(destination), in_bytes(source)])
     order = transposition(to, origin, unit=width)
     if order is not None and _is_worth_tiling(min(to.shape[axis] for axis in order[-2:])):
-        _copies.transposed_copy(walk([to.permuted(order), origin.permuted(order)]), WORDS[width])
+        copies.transposed_copy(walk([to.permuted(order), origin.permuted(order)]), WORDS[width])
         events.launched("cpu", "transposed_copy")
     else:
-        _copies.strided_copy(walk([to, origin]), WORDS[width])
+        copies.strided_copy(walk([to, origin]), WORDS[width])
         events.launched("cpu", "strided_copy")
 
 
@@ -37,4 +37,4 @@ def fill(destination: NDArray[Any], value: float) -> None:
 
 def _is_worth_tiling(side: int) -> bool:
     wanted = preferred()
-    return "transposed_copy" in wanted or (side >= _copies.TILE and "strided_copy" not in wanted)
+    return "transposed_copy" in wanted or (side >= copies.TILE and "strided_copy" not in wanted)

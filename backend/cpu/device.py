@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from metalrnn.backend import events, memory
+from metalrnn.backend import events
 from metalrnn.backend.cpu import gates, machine, ops, replay, results, rnn
 from metalrnn.backend.cpu.copy import copy, fill
 from metalrnn.backend.dropout import mask_arguments
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.protocol import DTYPES, DType, LayerSpec
-from metalrnn.refimpl import _dropout, _jit
+from metalrnn.backend.resources import memory
+from metalrnn.backend.resources.numba_cache import NumbaCache
+from metalrnn.refimpl.tuned import jit
+from metalrnn.refimpl.tuned.drivers import dropout as _dropout
 
 MAX_AXIS = 2**31 - 1  # lengths are 32-bit
 
-_jit.compile_listeners.append(events.compiled)
+jit.store = NumbaCache()
 
 
 class CpuDevice:

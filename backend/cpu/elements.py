@@ -11,10 +11,10 @@ from metalrnn.backend import events
 from metalrnn.backend.layout import Layout, merged
 from metalrnn.backend.ops import Operand, Operation, any_float, type_codes
 from metalrnn.backend.protocol import DType
-from metalrnn.refimpl import _arithmetic
-from metalrnn.refimpl._walk import ADDRESS, OPERANDS, TYPE
+from metalrnn.refimpl.tuned.tensors import arithmetic
+from metalrnn.refimpl.tuned.tensors.walk import ADDRESS, OPERANDS, TYPE
 
-_OPERATIONS = {op.name.lower(): op.value for op in _arithmetic.Op}
+_OPERATIONS = {op.name.lower(): op.value for op in arithmetic.Op}
 _SHORT_RUN = 16  # below this, starting a run costs more than its elements do
 _CAST_THAT_COULD_ROUND_TWICE = type_codes(map(np.dtype, ("float32", "int64")))
 
@@ -37,7 +37,7 @@ def walk(views: Sequence[Layout], codes: Sequence[int] = (0, 0, 0)) -> NDArray[n
 
 
 def buffers() -> NDArray[np.int64]:
-    return np.empty((3, _arithmetic.RUN), np.int64)
+    return np.empty((3, arithmetic.RUN), np.int64)
 
 
 def elementwise(operation: Operation, destination: NDArray[Any], *operands: Operand) -> None:
@@ -71,6 +71,6 @@ def run(operation: Operation, table: NDArray[np.int64], accumulates: bool) -> No
     codes = table[OPERANDS:, TYPE].tolist()
     casts_int64 = operation == "copy" and codes == _CAST_THAT_COULD_ROUND_TWICE
     in_floats = any_float(codes) and not casts_int64
-    kernel = _arithmetic.float_elementwise if in_floats else _arithmetic.integer_elementwise
+    kernel = arithmetic.float_elementwise if in_floats else arithmetic.integer_elementwise
     kernel(table, _OPERATIONS[operation], accumulates, buffers())
     events.launched("cpu", "float_elementwise" if in_floats else "integer_elementwise")

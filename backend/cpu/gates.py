@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events
-from metalrnn.refimpl import _gates
+from metalrnn.refimpl.tuned.tensors import gates
 
 KERNELS = ("lstm_gates", "lstm_gates_backward")
 
@@ -14,7 +14,7 @@ KERNELS = ("lstm_gates", "lstm_gates_backward")
 def forward(
     preactivation: NDArray[Any], c_prev: NDArray[Any], h: NDArray[Any], c: NDArray[Any]
 ) -> None:
-    _gates.lstm_gates(_plain(preactivation), _plain(c_prev), h, c)
+    gates.lstm_gates(_plain(preactivation), _plain(c_prev), h, c)
     events.launched("cpu", "lstm_gates")
 
 
@@ -28,7 +28,7 @@ def backward(
 ) -> None:
     incoming = [np.zeros_like(grad_c_prev) if grad is None else grad for grad in (grad_h, grad_c)]
     z, c, dh, dc = map(_plain, (preactivation, c_prev, *incoming))
-    _gates.lstm_gates_backward(z, c, dh, dc, grad_preactivation, grad_c_prev)
+    gates.lstm_gates_backward(z, c, dh, dc, grad_preactivation, grad_c_prev)
     events.launched("cpu", "lstm_gates_backward")
 
 

@@ -14,14 +14,16 @@ from numpy.typing import NDArray
 
 from metalrnn.backend.cpu.memory import Block
 from metalrnn.backend.protocol import Cell, DType
-from metalrnn.refimpl import _script, _simd_cells, _simd_matrix
-from metalrnn.refimpl._jit import callback
-from metalrnn.refimpl._job import Routines
-from metalrnn.refimpl._native import build
-from metalrnn.refimpl._simd import Routine, Target, target_for
-from metalrnn.refimpl._simd_gru import GRU
-from metalrnn.refimpl._simd_lstm import LSTM
-from metalrnn.refimpl._simd_matrix import PANEL_VECTORS, TILE_ROWS
+from metalrnn.refimpl.tuned.cells.gru import GRU
+from metalrnn.refimpl.tuned.cells.lstm import LSTM
+from metalrnn.refimpl.tuned.drivers import commands
+from metalrnn.refimpl.tuned.drivers.job import Routines
+from metalrnn.refimpl.tuned.jit import callback
+from metalrnn.refimpl.tuned.native import build
+from metalrnn.refimpl.tuned.vector import cell as _simd_cells
+from metalrnn.refimpl.tuned.vector import matrix as _simd_matrix
+from metalrnn.refimpl.tuned.vector.code import Routine, Target, target_for
+from metalrnn.refimpl.tuned.vector.matrix import PANEL_VECTORS, TILE_ROWS
 
 CELLS = {"lstm": LSTM, "gru": GRU}
 
@@ -57,7 +59,7 @@ def driver(function: Callable[[int], None]) -> Any:
 
 @functools.cache
 def script_player() -> Any:
-    return callback(_script.play, "int64(int64, int64, int64)")
+    return callback(commands.play, "int64(int64, int64, int64)")
 
 
 @functools.cache

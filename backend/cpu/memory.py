@@ -6,8 +6,8 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from metalrnn.backend import memory
-from metalrnn.refimpl._native import DATA_OFFSET
+from metalrnn.backend.resources import memory
+from metalrnn.refimpl.tuned.native import DATA_OFFSET
 
 Bytes = NDArray[np.uint8]
 

@@ -12,7 +12,9 @@ from metalrnn.backend.cpu.elements import in_bytes, walk
 from metalrnn.backend.layout import Layout, lookup_views, merged, product_terms
 from metalrnn.backend.ops import Check, Operand, Operation, range_error, type_codes
 from metalrnn.backend.preference import preferred
-from metalrnn.refimpl import _arithmetic, _copies, _positions
+from metalrnn.refimpl.tuned.tensors import arithmetic
+from metalrnn.refimpl.tuned.tensors import copies as _copies
+from metalrnn.refimpl.tuned.tensors import positions as _positions
 
 Array: TypeAlias = NDArray[Any]
 
@@ -85,7 +87,7 @@ class CpuOps:
         if views[2].strides[-1]:
             views = [view.indexed((..., None)) for view in views]
         in_floats = table.dtype.kind == "f"
-        kernel = _arithmetic.float_scatter_add if in_floats else _arithmetic.integer_scatter_add
+        kernel = arithmetic.float_scatter_add if in_floats else arithmetic.integer_scatter_add
         kernel(walk(views, type_codes([table.dtype] * 3)), table.strides[0], elements.buffers())
         events.launched("cpu", "float_scatter_add" if in_floats else "integer_scatter_add")
 

@@ -18,16 +18,16 @@ from metalrnn.backend.cpu.choice import (
     weight_count,
 )
 from metalrnn.backend.protocol import LayerSpec, Weights
-from metalrnn.refimpl import _job
-from metalrnn.refimpl._backward import backward
-from metalrnn.refimpl._forward import forward
-from metalrnn.refimpl._job import JOB_BYTES, LINE, Job, Matrix
-from metalrnn.refimpl._native import record_dtype
-from metalrnn.refimpl._pack import pack_backward, pack_forward
-from metalrnn.refimpl._schedule import WORKER_RECORD_BYTES
-from metalrnn.refimpl._simd_cells import SAVED
-from metalrnn.refimpl._simd_matrix import CACHE_LINE, PANEL_VECTORS
-from metalrnn.refimpl._weight_gradients import finish_gradients
+from metalrnn.refimpl.tuned.drivers import job as _job
+from metalrnn.refimpl.tuned.drivers.backward import backward
+from metalrnn.refimpl.tuned.drivers.forward import forward
+from metalrnn.refimpl.tuned.drivers.job import JOB_BYTES, LINE, Job, Matrix
+from metalrnn.refimpl.tuned.drivers.pack import pack_backward, pack_forward
+from metalrnn.refimpl.tuned.drivers.schedule import WORKER_RECORD_BYTES
+from metalrnn.refimpl.tuned.drivers.weight_gradients import finish_gradients
+from metalrnn.refimpl.tuned.native import record_dtype
+from metalrnn.refimpl.tuned.vector.cell import SAVED
+from metalrnn.refimpl.tuned.vector.matrix import CACHE_LINE, PANEL_VECTORS
 
 
 def field_offset(field: str) -> int:
@@ -56,7 +56,7 @@ class Plan(NamedTuple):
     keeps_packed: bool  # if so, the first stage is needed only once
     stages: tuple[Any, ...]  # compiled drivers
     workers: int
-    crowded: bool  # whether the thread count is above the number of cores
+    oversubscribed: bool  # whether the thread count is above the number of cores
     seconds: float  # roughly, on one core
 
     @property
@@ -86,25 +86,25 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
     choice = choose(call, threads, cores, preferred)
     job = _new_job(call, choice)
     rows = _up(call.B, job.shares)
-    lane, packed = Space(), Space()
+    shard, packed = Space(), Space()
     if call.backward:
-        _lay_out_backward(job, call, choice.pairing, rows, lane, packed)
+        _lay_out_backward(job, call, choice.pairing, rows, shard, packed)
     else:
-        _lay_out_forward(job, choice.pairing, rows, lane, packed)
-    job.lane_bytes, job.packed_bytes = lane.size + _PAGE, packed.size
+        _lay_out_forward(job, choice.pairing, rows, shard, packed)
+    job.shard_bytes, job.packed_bytes = shard.size + _PAGE, packed.size
 
-    space, lanes = Space(), job.directions * job.shares
+    space, shards = Space(), job.directions * job.shares
     space.take(JOB_BYTES + 8 * 2 * job.directions * len(Weights._fields))
     job.cancelled, job.counter = space.take(8), space.take(8)
-    job.queue_bytes = (2 + job.slots) * LINE
-    job.queues = space.take(lanes * job.queue_bytes)
+    job.queue_bytes = (2 + job.owners) * LINE
+    job.queues = space.take(shards * job.queue_bytes)
     counters = slice(job.counter, space.size)
     tile_rows = rows * (job.chunk_steps if call.backward else _up(job.group_size, job.step_tasks))
     job.tile_bytes = _up(tile_rows * SAVED * job.vector_bytes, LINE) * LINE
     panel_bytes = _up(job.ih.late * job.ih.panel_bytes, LINE) * LINE
     job.worker_bytes = WORKER_RECORD_BYTES + job.tile_bytes + panel_bytes + _PAGE
     job.worker_records = space.take(job.workers * job.worker_bytes)
-    job.lanes = space.take(lanes * job.lane_bytes)
+    job.shards = space.take(shards * job.shard_bytes)
 
     machine.script_player()  # now, so that a repeat of this call has nothing to compile
     stages = _stages(job, call)
@@ -124,7 +124,7 @@ def plan(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Pla
         keeps_packed=keeps_packed,
         stages=tuple(map(machine.driver, stages)),
         workers=job.workers,
-        crowded=threads > cores,
+        oversubscribed=threads > cores,
         seconds=call.seconds,
     )
 
@@ -158,7 +158,7 @@ def words_of(record: Any) -> Iterator[int]:
 
 def _new_job(call: Call, choice: Choice) -> Job:
     spec, target = call.spec, machine.target(call.spec.dtype.itemsize)
-    slots = _up(choice.workers, spec.directions * choice.shares)
+    owners = _up(choice.workers, spec.directions * choice.shares)
     ih, hh, hr = _matrices(spec)
     used_once = choice.shares == 1 and choice.chunk_steps == call.T and not call.frozen
     ih.late = used_once and choice.method == "packed"
@@ -178,18 +178,18 @@ def _new_job(call: Call, choice: Choice) -> Job:
         vector_bytes=target.vector_bytes,
         vector_size=target.lanes,
         tile_vectors=target.tile_vectors,
-        turn=target.turn,
+        unroll=target.unroll,
         grain=target.tile_vectors if target.tile_vectors < PANEL_VECTORS else 1,
         zeros=zeros,
         one=one,
         method=_METHODS[choice.method],
-        streaming=weight_count(spec) * target.itemsize > slots * CACHE_BYTES,
+        out_of_cache=weight_count(spec) * target.itemsize > owners * CACHE_BYTES,
         depth_block=_BLOCK_BYTES // (PANEL_VECTORS * target.vector_bytes),
         chunk_steps=choice.chunk_steps,
         shares=choice.shares,
         workers=choice.workers,
-        slots=slots,
-        seats=choice.seats,
+        owners=owners,
+        shard_workers=choice.shard_workers,
         paired=choice.pairing is not None,
     )
 
@@ -209,7 +209,7 @@ def _row(job: Job, size: int) -> int:
 
 
 def _lay_out_forward(
-    job: Job, pairing: Pairing | None, rows: int, lane: Space, packed: Space
+    job: Job, pairing: Pairing | None, rows: int, shard: Space, packed: Space
 ) -> None:
     for matrix in job.ih, job.hh, job.hr:
         vectors = PANEL_VECTORS if matrix is job.hr else matrix.gates
@@ -217,66 +217,68 @@ def _lay_out_forward(
         matrix.panels = _up(matrix.units, matrix.panel_units)
         matrix.panel_bytes = (1 + matrix.depth) * vectors * job.vector_bytes
         matrix.packed = packed.take(0 if matrix.late else matrix.panels * matrix.panel_bytes)
-    # A task's results fit in the first-level cache. A second one a slot leaves something to steal.
-    tasks = max(_up(job.hh.panels * rows, _TASK_ROWS * job.slots), 2 if job.seats > 1 else 1)
-    _divide_step(job, pairing, tasks * job.slots)
-    job.carried = lane.take(job.paired * job.hh.panels * PANEL_VECTORS * job.vector_bytes)
+    # A task's results fit in the first-level cache. Two for each owner leave one to steal.
+    tasks = max(
+        _up(job.hh.panels * rows, _TASK_ROWS * job.owners), 2 if job.shard_workers > 1 else 1
+    )
+    _divide_step(job, pairing, tasks * job.owners)
+    job.carried = shard.take(job.paired * job.hh.panels * PANEL_VECTORS * job.vector_bytes)
 
     tokens, gates = rows * job.chunk_steps, job.ih.gates
     job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
-    job.h, job.memory = lane.take(2 * rows * job.h_row), lane.take(rows * job.memory_row)
+    job.h, job.memory = shard.take(2 * rows * job.h_row), shard.take(rows * job.memory_row)
     job.ih.inputs_row, job.hr.inputs_row = _row(job, job.ih.depth), _row(job, job.H)
-    job.ih.inputs = lane.take(tokens * job.ih.inputs_row)
-    job.hr.inputs = lane.take(job.projected * rows * job.hr.inputs_row)
+    job.ih.inputs = shard.take(tokens * job.ih.inputs_row)
+    job.hr.inputs = shard.take(job.projected * rows * job.hr.inputs_row)
     if job.method == _job.BLAS:
         job.from_x_row, job.from_x_block = _row(job, gates * job.H), job.vector_bytes
-        job.from_x = lane.take(tokens * job.from_x_row)
+        job.from_x = shard.take(tokens * job.from_x_row)
     else:
         job.from_x_row = gates * job.vector_bytes
         job.from_x_block = tokens * job.from_x_row
-        job.from_x = lane.take(job.hh.panels * job.from_x_block)
+        job.from_x = shard.take(job.hh.panels * job.from_x_block)
 
 
 def _lay_out_backward(
-    job: Job, call: Call, pairing: Pairing | None, rows: int, lane: Space, packed: Space
+    job: Job, call: Call, pairing: Pairing | None, rows: int, shard: Space, packed: Space
 ) -> None:
     tokens, matrices = rows * job.chunk_steps, (job.ih, job.hh, job.hr)
     job.h_row, job.memory_row = _row(job, job.P), _row(job, job.H)
-    job.h, job.memory = lane.take(rows * job.h_row), lane.take(rows * job.memory_row)
-    job.carried = lane.take(job.paired * job.h_row)
+    job.h, job.memory = shard.take(rows * job.h_row), shard.take(rows * job.memory_row)
+    job.carried = shard.take(job.paired * job.h_row)
     job.transposed_row = _row(job, tokens)
-    job.transposed = lane.take((max(job.ih.depth, job.H) + 1) * job.transposed_row)
+    job.transposed = shard.take((max(job.ih.depth, job.H) + 1) * job.transposed_row)
     job.ih.panel_bytes = job.depth_block * PANEL_VECTORS * job.vector_bytes  # if it is packed late
     if job.method == _job.BLAS or job.ih.late:
         job.from_x_row = _row(job, job.ih.depth)
-        job.from_x = lane.take(tokens * job.from_x_row)
+        job.from_x = shard.take(tokens * job.from_x_row)
 
     for matrix in matrices:
         columns = job.P if matrix is job.hr else matrix.gates * matrix.units  # hr's holds grad_y
         matrix.inputs_row, matrix.grads_row = _row(job, matrix.depth + 1), _row(job, columns)
-        matrix.inputs = lane.take(tokens * matrix.inputs_row)
+        matrix.inputs = shard.take(tokens * matrix.inputs_row)
         shared = matrix is job.hh and not job.memory_is_h  # an LSTM's two products are only added
-        matrix.grads = job.ih.grads if shared else lane.take(tokens * matrix.grads_row)
+        matrix.grads = job.ih.grads if shared else shard.take(tokens * matrix.grads_row)
         if matrix is not job.ih or (call.grad_x and job.method != _job.BLAS):
             vectors = _up(matrix.depth, job.vector_size)
             grains = _up(vectors, job.grain)
             # Paired panels decide the bits, and so must not depend on the number of cores.
-            parts = pairing.parts if pairing and matrix is job.hh else job.slots
+            parts = pairing.parts if pairing and matrix is job.hh else job.owners
             matrix.panels = min(grains, _up(vectors, PANEL_VECTORS * parts) * parts)
             packed_rows = 0 if matrix.late else matrix.gates * matrix.units
             matrix.packed = packed.take(packed_rows * vectors * job.vector_bytes)
     _divide_step(job, pairing, job.hh.panels)
-    _lay_out_sums(job, _up(call.T, job.chunk_steps), lane)
+    _lay_out_sums(job, _up(call.T, job.chunk_steps), shard)
 
 
 def _divide_step(job: Job, pairing: Pairing | None, unpaired_tasks: int) -> None:
     job.groups, job.group_size, job.step_tasks = 1, job.hh.panels, unpaired_tasks
     if pairing:
         job.group_size = _up(job.hh.panels, pairing.groups * pairing.parts) * pairing.parts
-        job.groups, job.step_tasks = _up(job.hh.panels, job.group_size), job.slots
+        job.groups, job.step_tasks = _up(job.hh.panels, job.group_size), job.owners
 
 
-def _lay_out_sums(job: Job, chunks: int, lane: Space) -> None:
+def _lay_out_sums(job: Job, chunks: int, shard: Space) -> None:
     job.finishes_sums = job.shares == 1 and chunks <= _PLAIN_CHUNKS and job.method != _job.BLAS
     row = PANEL_VECTORS * job.vector_bytes
     for matrix in job.ih, job.hh, job.hr:
@@ -287,10 +289,10 @@ def _lay_out_sums(job: Job, chunks: int, lane: Space) -> None:
         matrix.sums_row, matrix.sums_panel = row, size
         if job.method == _job.BLAS:
             matrix.sums_row, matrix.sums_panel = panels * row, row
-        elif job.finishes_sums and chunks == job.seats == 1:
+        elif job.finishes_sums and chunks == job.shard_workers == 1:
             panels, matrix.sums_panel = 1, 0  # each is written out before the next is begun
-        matrix.sums = lane.take(panels * size)
-    job.sums_bytes = lane.size - job.ih.sums
+        matrix.sums = shard.take(panels * size)
+    job.sums_bytes = shard.size - job.ih.sums
     if chunks > _PLAIN_CHUNKS:
         job.fold_chunks = max(_PLAIN_CHUNKS // 2, math.isqrt(chunks))
-        job.totals = lane.take(job.sums_bytes) - job.ih.sums
+        job.totals = shard.take(job.sums_bytes) - job.ih.sums

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from metalrnn.backend import memory
 from metalrnn.backend.cpu.memory import Bytes, aligned_bytes, release_scratch
-from metalrnn.backend.finalisers import when_dropped
-from metalrnn.backend.leases import Pool
 from metalrnn.backend.protocol import DType
+from metalrnn.backend.resources import memory
+from metalrnn.backend.resources.finalisers import when_dropped
+from metalrnn.backend.resources.pool import Pool
 
 ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
 POOLED_BYTES = 1 << 20  # malloc is apt to give their pages back. Leases would slow smaller calls

@@ -9,13 +9,13 @@ from typing import Any, get_args
 import numpy as np
 
 from metalrnn.backend import events
-from metalrnn.backend.cpu import choice, memory, pool, results, threads
+from metalrnn.backend.cpu import choice, memory, results, thread_pool, threads
 from metalrnn.backend.cpu.choice import Call
 from metalrnn.backend.cpu.memory import Block
 from metalrnn.backend.cpu.plan import CALL_FIELDS, Plan, plan
 from metalrnn.backend.preference import preferred
 from metalrnn.backend.protocol import Array, Cell, LayerSpec, State, Steps, Weights
-from metalrnn.refimpl._simd_cells import SAVED
+from metalrnn.refimpl.tuned.vector.cell import SAVED
 
 LONG_SECONDS = 0.2  # of one core: a call that may take longer can be interrupted
 _CALL_SECONDS = 1e-5
@@ -113,7 +113,7 @@ class CpuLayer:
         if job.seconds < LONG_SECONDS:
             _run_stages(job, stages, scratch)
         else:
-            pool.run_interruptibly(
+            thread_pool.run_interruptibly(
                 partial(_run_stages, job, stages, scratch, self, arrays, packed, grad_weights),
                 partial(operator.setitem, scratch.bytes, job.cancelled, 1),
             )
@@ -148,4 +148,4 @@ def _run_stages(job: Plan, stages: Sequence[Any], scratch: Block, *in_use: objec
         if job.workers == 1:
             stage.ctypes(scratch.address)
         else:
-            pool.run(stage, scratch.address, job.workers, job.crowded)
+            thread_pool.run(stage, scratch.address, job.workers, job.oversubscribed)

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from metalrnn.backend import events
-from metalrnn.backend.cpu import choice, machine, memory, pool, threads
+from metalrnn.backend.cpu import choice, machine, memory, thread_pool, threads
 from metalrnn.backend.cpu.plan import Space, field_offset, words_of
 from metalrnn.backend.cpu.recording import NotedJob, Recorder
 from metalrnn.backend.cpu.rnn import LONG_SECONDS
@@ -14,9 +14,16 @@ from metalrnn.backend.errors import UnrecordableError
 from metalrnn.backend.preference import preferred
 from metalrnn.backend.protocol import Array, HostArrays
 from metalrnn.backend.view import View
-from metalrnn.refimpl._job import JOB_BYTES
-from metalrnn.refimpl._native import DATA_OFFSET, STRIDES_OFFSET
-from metalrnn.refimpl._script import MOST_AXES, MOST_STAGES, TABLE_BYTES, Form, Header, Step
+from metalrnn.refimpl.tuned.drivers.commands import (
+    MOST_AXES,
+    MOST_STAGES,
+    TABLE_BYTES,
+    Form,
+    Header,
+    Step,
+)
+from metalrnn.refimpl.tuned.drivers.job import JOB_BYTES
+from metalrnn.refimpl.tuned.native import DATA_OFFSET, STRIDES_OFFSET
 
 MOST_TEMPORARY_BYTES = 8 << 20  # of the arrays between layers, which all live to the pass's end
 
@@ -59,7 +66,10 @@ class Script:
         self._in_use = jobs, [argument.dtype for argument in given if argument is not None]
         self._write_buffers = struct.Struct(f"{buffers}q").pack_into
         self._kernels = [plan.kernel for plan in plans]
-        self._workers, self._crowded = max(plan.workers for plan in plans), plans[0].crowded
+        self._workers, self._oversubscribed = (
+            max(plan.workers for plan in plans),
+            plans[0].oversubscribed,
+        )
         self._preferred = preferred()
         is_short = all(plan.is_short for plan in plans)
         self._conditions = None if is_short else _conditions(threads.host_team())
@@ -79,7 +89,7 @@ class Script:
         if addresses:
             self._write_buffers(scratch.bytes, TABLE_BYTES, *addresses)
         if self._workers > 1:
-            dispatcher = pool.dispatcher(team, self._workers, self._crowded)
+            dispatcher = thread_pool.dispatcher(team, self._workers, self._oversubscribed)
             _write_dispatcher(scratch.bytes, 0, *dispatcher[1:])
         played: bool = self._play(self._address, scratch.address, arrays)
         memory.return_scratch(scratch)

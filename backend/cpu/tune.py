@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from metalrnn.backend import registry, selfcheck, tuning
+from metalrnn.backend import registry, selfcheck
 from metalrnn.backend.cpu import choice, threads
 from metalrnn.backend.cpu.choice import Call, Method
 from metalrnn.backend.cpu.plan import plan
@@ -13,6 +13,7 @@ from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.parameters import layer_weights, named_shapes
 from metalrnn.backend.preference import preferring
 from metalrnn.backend.protocol import Array, LayerSpec, State, Steps
+from metalrnn.backend.resources import tuning
 
 Timing = tuple[str, dict[str, float], str]  # what was timed, each candidate's seconds, the winner
 

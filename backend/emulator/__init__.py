@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metalrnn.backend import locks
 from metalrnn.backend.emulator.compiler import error, find_compiler
 from metalrnn.backend.emulator.machine import Library
 from metalrnn.backend.emulator.memory import Buffer
-from metalrnn.backend.finalisers import when_dropped
+from metalrnn.backend.resources import locks
+from metalrnn.backend.resources.finalisers import when_dropped
 
 __all__ = ["Device", "error", "find_compiler", "get_devices"]
 

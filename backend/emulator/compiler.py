@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from metalrnn.backend.launchers.cache import cached
+from metalrnn.backend.resources.compile_cache import cached
 
 _FLAGS = (
     *("-std=c++14", "-w", "-pipe", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"),

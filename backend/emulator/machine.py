@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from metalrnn.backend import locks
 from metalrnn.backend.emulator.compiler import Compiler, error
 from metalrnn.backend.emulator.memory import Buffer
 from metalrnn.backend.launchers import translate
+from metalrnn.backend.resources import locks
 
 _FINISHED, _PAUSED, _FAULT, _OUT_OF_MEMORY = range(4)  # as in fibers.h
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar
 
 from metalrnn import shaders
-from metalrnn.backend import locks, tuning
 from metalrnn.backend.preference import preferred
+from metalrnn.backend.resources import locks, tuning
 from metalrnn.shaders import Shader
 
 

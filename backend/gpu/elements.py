@@ -39,11 +39,11 @@ class _Described(NamedTuple):
 
     layout: Layout
     dtype: DType
-    place: int
+    location: int
     bits: bytes  # a scalar's
 
     def packed(self, view: Layout, code: int) -> bytes:
-        return pack_view(view) + pack(code, self.place) + self.bits.ljust(8, b"\0")
+        return pack_view(view) + pack(code, self.location) + self.bits.ljust(8, b"\0")
 
 
 def numbers(in_floats: bool) -> str:
@@ -101,7 +101,7 @@ def layout_of(operand: Operand, shape: tuple[int, ...]) -> Layout:
 
 def bound(operand: Operand, destination: GpuArray | None) -> GpuArray | None:
     """What goes in an operand's buffer slot."""
-    is_own = _place(operand, destination) == _IN_OWN_BUFFER
+    is_own = _location(operand, destination) == _IN_OWN_BUFFER
     return operand if is_own and isinstance(operand, GpuArray) else None
 
 
@@ -124,11 +124,11 @@ def pack_operand(
 
 def _described(operand: Operand, destination: GpuArray | None) -> _Described:
     if isinstance(operand, GpuArray):
-        return _Described(operand.layout, operand.dtype, _place(operand, destination), b"")
+        return _Described(operand.layout, operand.dtype, _location(operand, destination), b"")
     return _Described(_SCALAR, operand.dtype, _IN_PARAMS, operand.tobytes())
 
 
-def _place(operand: Operand, destination: GpuArray | None) -> int:
+def _location(operand: Operand, destination: GpuArray | None) -> int:
     if not isinstance(operand, GpuArray):
         return _IN_PARAMS
     shared = destination is not None and operand.buffer is destination.buffer

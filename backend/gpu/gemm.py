@@ -11,8 +11,8 @@ from metalrnn.backend import accuracy
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.choice import size_class
+from metalrnn.backend.gpu.dispatch import Dispatch, dispatch
 from metalrnn.backend.gpu.hardware import Hardware
-from metalrnn.backend.gpu.jobs import Job, job
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.preference import SHORT_SUMS, preferred, preferring
 from metalrnn.shaders import Shader, variant
@@ -120,19 +120,23 @@ def matmul_failure(runtime: Runtime, shader: Shader) -> str | None:
 
 
 @functools.lru_cache(256)
-def _plan(runtime: Runtime, batch: int, M: int, N: int, K: int, *_: object) -> tuple[Job, bytes]:
+def _plan(
+    runtime: Runtime, batch: int, M: int, N: int, K: int, *_: object
+) -> tuple[Dispatch, bytes]:
     """The further arguments are all else that the choice of kernel depends on."""
 
     def seconds(gemm: Gemm, terms: int = K) -> float:
         return gemm.seconds(runtime.hardware, batch * gemm.tiles(M, N), terms)
 
     def check(gemm: Gemm) -> str | None:
-        return matmul_failure(runtime.aside(), gemm.shader)
+        return matmul_failure(runtime.unprofiled(), gemm.shader)
 
     gemm = choose(runtime, "matmul", (batch * M, N, K), seconds, check)
     block = MAX_DEPTH if SHORT_SUMS in preferred() else _BLOCK
     groups, blocks = range(batch * gemm.tiles(M, N)), range(max(1, ceil_div(K, block)))
-    product = job(gemm.shader, groups, seconds(gemm, min(K, block)), blocks, one_trip_each=True)
+    product = dispatch(
+        gemm.shader, groups, seconds(gemm, min(K, block)), blocks, one_trip_each=True
+    )
     return product, pack(M, N, K, block)
 
 

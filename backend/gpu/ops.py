@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 
-from metalrnn.backend import locks
 from metalrnn.backend.gpu import copy, elements, sums
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.elements import THREADS, bound, launch, pack_operand, pack_shape
@@ -13,6 +12,7 @@ from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import Layout, lookup_views, merged
 from metalrnn.backend.ops import Check, Operand, Operation, any_float, range_error, type_codes
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
+from metalrnn.backend.resources import locks
 from metalrnn.shaders import Shader, variant
 
 _NONZERO = variant("nonzero", THREADS)

@@ -13,7 +13,7 @@ from metalrnn.backend import events
 from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.choice import Chooser
 from metalrnn.backend.gpu.hardware import Hardware
-from metalrnn.backend.launchers.base import Buffer, Launcher, Program, Series
+from metalrnn.backend.launchers.base import Buffer, Launcher, Pipeline, Series
 from metalrnn.backend.layout import Layout, contiguous
 from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
@@ -45,29 +45,29 @@ class Runtime:
         self.before_read: list[Callable[[], None]] = []
         self.hardware = Hardware.of(launcher)
         self.chooser = Chooser(launcher.name, launcher.description)
-        self._programs: dict[Shader, Program] = {}
+        self._pipelines: dict[Shader, Pipeline] = {}
         self._counted = True
 
-    def aside(self) -> "Runtime":
+    def unprofiled(self) -> "Runtime":
         """The same device, for checks of our own: their launches and reads are not the user's."""
         twin = copy.copy(self)
         twin.before_read, twin._counted = [], False
         return twin
 
-    def program(self, shader: Shader) -> Program:
+    def pipeline(self, shader: Shader) -> Pipeline:
         """The compiled shader, built on first use."""
-        program = self._programs.get(shader)
-        if program is None:
-            program = self._programs[shader] = self.launcher.compile(shader)
+        pipeline = self._pipelines.get(shader)
+        if pipeline is None:
+            pipeline = self._pipelines[shader] = self.launcher.compile(shader)
             events.compiled()
-        return program
+        return pipeline
 
     def launch(
         self, shader: Shader, groups: int, params: bytes, arrays: Sequence[GpuArray | None]
     ) -> None:
         """Launch on the arrays' whole buffers: their offsets and strides travel in `params`."""
         buffers = [None if array is None else array.buffer for array in arrays]
-        self.launcher.launch(self.program(shader), groups, params, buffers)
+        self.launcher.launch(self.pipeline(shader), groups, params, buffers)
         if self._counted:
             events.launched(self.name, shader.name)
 
@@ -83,7 +83,7 @@ class Runtime:
                 events.launched(self.name, shader.name, launches.count)
             else:
                 launches = self._counting(shader, launches)
-        self.launcher.launch_each(self.program(shader), launches, buffers)
+        self.launcher.launch_each(self.pipeline(shader), launches, buffers)
 
     def _counting(
         self, shader: Shader, launches: Iterable[tuple[int, bytes]]

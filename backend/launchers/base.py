@@ -16,16 +16,16 @@ MAX_PARAMS_BYTES = 2048
 
 # A launcher's own objects. A buffer is freed, or pooled, when its last reference goes.
 Buffer: TypeAlias = Any
-Program: TypeAlias = Any
+Pipeline: TypeAlias = Any
 
-CUT = struct.Struct("<3I")  # of cut.h
+LAUNCH_RANGE = struct.Struct("<3I")  # of range.h
 
 
 @dataclass(frozen=True, slots=True)
 class Series:
     """Launches of the same groups for one trip after another, as (groups, params).
 
-    `params` are the first one's, and start with its `Cut`.
+    `params` are the first one's, and start with its `LaunchRange`.
     """
 
     groups: int
@@ -39,8 +39,10 @@ class Series:
         return Series(self.groups, self._params(trips), self.count - trips)
 
     def _params(self, trips: int) -> bytes:
-        group, first, last = CUT.unpack_from(self.params)
-        return CUT.pack(group, first + trips, last + trips) + self.params[CUT.size :]
+        group, first, last = LAUNCH_RANGE.unpack_from(self.params)
+        return (
+            LAUNCH_RANGE.pack(group, first + trips, last + trips) + self.params[LAUNCH_RANGE.size :]
+        )
 
 
 class Launcher(Protocol):
@@ -57,7 +59,7 @@ class Launcher(Protocol):
     cores: int  # how many threadgroups run side by side, as far as the launcher can tell
     is_apple: bool  # whether kernels should be chosen as for an Apple GPU
 
-    def compile(self, shader: Shader) -> Program:
+    def compile(self, shader: Shader) -> Pipeline:
         """Build `shader.source()`."""
 
     def allocate(self, nbytes: int) -> Buffer:
@@ -67,7 +69,7 @@ class Launcher(Protocol):
         """A new buffer with host data of any strides, in row-major order and as `dtype`."""
 
     def launch(
-        self, program: Program, groups: int, params: bytes, buffers: Sequence[Buffer | None]
+        self, pipeline: Pipeline, groups: int, params: bytes, buffers: Sequence[Buffer | None]
     ) -> None:
         """Run `groups` >= 1 threadgroups, with the arguments that launch.h describes.
 
@@ -77,7 +79,7 @@ class Launcher(Protocol):
 
     def launch_each(
         self,
-        program: Program,
+        pipeline: Pipeline,
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Buffer | None],
     ) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from metalrnn.backend import locks
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import nvrtc
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
-from metalrnn.backend.launchers.cuda_series import Chains, CudaProgram
+from metalrnn.backend.launchers.cuda_series import Chains, CudaPipeline
 from metalrnn.backend.launchers.cuda_source import OVERLAPPING, PARAMS_START, is_for_series
-from metalrnn.backend.leases import Lease, Pool
 from metalrnn.backend.protocol import DType
+from metalrnn.backend.resources import locks
+from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.shaders import Shader
 
 _PACK_POINTERS = [struct.Struct(f"{count}P").pack_into for count in range(MAX_BUFFERS + 1)]
@@ -86,7 +86,7 @@ class CudaLauncher:
         """The stream for the next call. One stream keeps the reuse of pooled memory in order."""
         return 0
 
-    def compile(self, shader: Shader) -> CudaProgram:
+    def compile(self, shader: Shader) -> CudaPipeline:
         driver, what = self._driver, f"load kernel {shader.name}"
         image = nvrtc.cubin(shader, self.architecture)
         module = self._call(what, driver.cuModuleLoadData, image)
@@ -95,7 +95,7 @@ class CudaLauncher:
         post = None
         if is_for_series(shader):
             post = self._call(what, driver.cuModuleGetFunction, module, b"post")
-        return CudaProgram(shader.name, function, shader.threads, post)
+        return CudaPipeline(shader.name, function, shader.threads, post)
 
     def allocate(self, nbytes: int) -> Buffer:
         return CudaBuffer(self.pool.take(nbytes))
@@ -112,27 +112,27 @@ class CudaLauncher:
         return buffer
 
     def launch(
-        self, program: CudaProgram, groups: int, params: bytes, buffers: Sequence[Buffer | None]
+        self, pipeline: CudaPipeline, groups: int, params: bytes, buffers: Sequence[Buffer | None]
     ) -> None:
-        self.launch_each(program, ((groups, params),), buffers)
+        self.launch_each(pipeline, ((groups, params),), buffers)
 
     def launch_each(
         self,
-        program: CudaProgram,
+        pipeline: CudaPipeline,
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Buffer | None],
     ) -> None:
         values, table = self._arguments.values_and_table
         pointers = [0 if buffer is None else buffer.address for buffer in buffers]
         _PACK_POINTERS[len(pointers)](values, 0, *pointers)
-        name, function, threads, post = program
+        name, function, threads, post = pipeline
         launch, stream = self._driver.cuLaunchKernel, self.stream()
         pushed = self._enter_context()
         try:
             if post is not None:
                 table += 8  # its one argument is all of `values`, which the second entry points to
                 if isinstance(launches, Series):
-                    launches = self._chains.launch(program, launches, stream, values, table)
+                    launches = self._chains.launch(pipeline, launches, stream, values, table)
             for groups, params in launches:
                 values[PARAMS_START : PARAMS_START + len(params)] = params
                 result = launch(function, groups, 1, 1, threads, 1, 1, 0, stream, table, 0)
@@ -153,11 +153,11 @@ class CudaLauncher:
     def synchronize(self) -> None:
         self._call("finish its work", self._driver.cuStreamSynchronize, self.stream())
 
-    def granted_threads(self, program: CudaProgram) -> int:
-        """The largest threadgroup in which the driver would run the program."""
+    def granted_threads(self, pipeline: CudaPipeline) -> int:
+        """The largest threadgroup in which the driver would run the pipeline."""
         limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         query = self._driver.cuFuncGetAttribute
-        return int(self._call(f"query kernel {program.name}", query, limit, program.function))
+        return int(self._call(f"query kernel {pipeline.name}", query, limit, pipeline.function))
 
     def _new_block(self, nbytes: int) -> int:
         return int(self._call(f"allocate {nbytes:,} bytes", self._driver.cuMemAlloc, nbytes))

@@ -11,9 +11,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from metalrnn.backend import locks
 from metalrnn.backend.launchers.base import MAX_PARAMS_BYTES, Series
 from metalrnn.backend.launchers.cuda_source import MAILBOXES, PARAMS_START, POSTING_START
+from metalrnn.backend.resources import locks
 
 _SHORTEST, _LONGEST = 8, 128  # chains, whose lengths are powers of two
 _MOST_CHAINS = 128
@@ -22,7 +22,7 @@ _PROGRAMMATIC = 1  # an edge's type and port: the kernel after it does its own w
 _pack_posting = struct.Struct("<2I").pack_into
 
 
-class CudaProgram(NamedTuple):
+class CudaPipeline(NamedTuple):
     name: str
     function: Any
     threads: int
@@ -36,22 +36,22 @@ class Chains:
         self._driver, self._checked, self._overlap = driver, checked, overlap
         self._lock = locks.renewed()  # threads that share a stream share its mailbox
         self._mailboxes: dict[int, int] = {}  # by stream, from 1
-        self._chains: OrderedDict[tuple[int, CudaProgram, int, int], Any] = OrderedDict()
+        self._chains: OrderedDict[tuple[int, CudaPipeline, int, int], Any] = OrderedDict()
 
     def launch(
-        self, program: CudaProgram, series: Series, stream: int, values: memoryview, table: int
+        self, pipeline: CudaPipeline, series: Series, stream: int, values: memoryview, table: int
     ) -> Series:
         """Launch the start of a series, and return the rest. `values` holds the pointers."""
         mailbox = self._mailbox(stream) if series.count >= _SHORTEST else 0
-        driver, what = self._driver, f"launch kernel {program.name}"
+        driver, what = self._driver, f"launch kernel {pipeline.name}"
         while mailbox and series.count >= _SHORTEST:
             length = min(_LONGEST, 1 << series.count.bit_length() - 1)
             values[PARAMS_START : PARAMS_START + len(series.params)] = series.params
             try:
                 _pack_posting(values, POSTING_START, mailbox, 0)
                 with self._lock:
-                    chain = self._chain(mailbox, program, series.groups, length)
-                    post = program.post, 1, 1, 1, 1, 1, 1, 0, stream, table, 0
+                    chain = self._chain(mailbox, pipeline, series.groups, length)
+                    post = pipeline.post, 1, 1, 1, 1, 1, 1, 0, stream, table, 0
                     self._checked(what, driver.cuLaunchKernel(*post))
                     self._checked(what, driver.cuGraphLaunch(chain, stream))
             finally:
@@ -79,14 +79,14 @@ class Chains:
         chain = self._chains[key] = self._new_chain(*key)
         return chain
 
-    def _new_chain(self, mailbox: int, program: CudaProgram, groups: int, length: int) -> Any:
-        driver, what = self._driver, f"chain launches of kernel {program.name}"
+    def _new_chain(self, mailbox: int, pipeline: CudaPipeline, groups: int, length: int) -> Any:
+        driver, what = self._driver, f"chain launches of kernel {pipeline.name}"
         values = ctypes.create_string_buffer(PARAMS_START + MAX_PARAMS_BYTES)
         table = ctypes.c_void_p(ctypes.addressof(values))
         launch = driver.CUDA_KERNEL_NODE_PARAMS()
-        launch.func, launch.kernelParams = program.function, ctypes.addressof(table)
+        launch.func, launch.kernelParams = pipeline.function, ctypes.addressof(table)
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = groups, 1, 1
-        launch.blockDimX, launch.blockDimY, launch.blockDimZ = program.threads, 1, 1
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = pipeline.threads, 1, 1
         edge = driver.CUgraphEdgeData()
         if self._overlap:
             edge.type = edge.from_port = _PROGRAMMATIC

@@ -48,8 +48,8 @@ extern "C" __global__ void post(__grid_constant__ const Arguments own) {{
     unpacking = """
     const Arguments& given = own.mailbox ? posted[own.mailbox - 1] : own;
     Params params = given.params;
-    params.cut.first += own.trips;
-    params.cut.last += own.trips;
+    params.range.first += own.trips;
+    params.range.last += own.trips;
 """
     # With __cvta_global_to_generic in place of the assumption, NVRTC 13.0 may never finish.
     for slot in _slots(kernel):

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from metalrnn.backend import emulator
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers.base import Launcher
-from metalrnn.backend.launchers.metal import Memory, MetalLauncher, MetalProgram
-from metalrnn.backend.leases import Lease
+from metalrnn.backend.launchers.metal import Memory, MetalLauncher, MetalPipeline
+from metalrnn.backend.resources.pool import Lease
 from metalrnn.shaders import Shader
 
 
@@ -36,10 +36,10 @@ class EmulatorLauncher(MetalLauncher):
         lease.block.buffer.reset(nbytes, filled)
         return lease
 
-    def _run(self, program: MetalProgram, threads: int, buffers: list[Any]) -> None:
+    def _run(self, pipeline: MetalPipeline, threads: int, buffers: list[Any]) -> None:
         """Raise what stopped the launch. Nothing leaks here, so there is nothing to warn of."""
         try:
-            program.function(threads, *buffers)
+            pipeline.function(threads, *buffers)
             self._device.raise_failure()
         except BaseException:  # after Ctrl-C, the launch must not run later, on reused buffers
             self._device.abandon()

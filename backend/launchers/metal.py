@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from metalrnn.backend import locks
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Launcher
-from metalrnn.backend.leases import Lease, Pool
 from metalrnn.backend.protocol import DType
+from metalrnn.backend.resources import locks
+from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.shaders import Shader
 
 LAUNCHES_BEFORE_WARNING = 100_000
@@ -29,7 +29,7 @@ class Memory(NamedTuple):
     contents: NDArray[np.uint8]  # the same bytes, for the host
 
 
-class MetalProgram(NamedTuple):
+class MetalPipeline(NamedTuple):
     shader: Shader
     function: Any
 
@@ -60,9 +60,9 @@ class MetalLauncher:
         self._launches = 0
         self._placeholder = self.allocate(0)  # metalcompute cannot leave a slot empty
 
-    def compile(self, shader: Shader) -> MetalProgram:
+    def compile(self, shader: Shader) -> MetalPipeline:
         try:
-            return MetalProgram(shader, self._function(shader))
+            return MetalPipeline(shader, self._function(shader))
         except self._error as error:
             message = f"device {self.name!r} cannot compile kernel {shader.name}:\n{error}"
             raise DeviceError(message) from None
@@ -77,22 +77,22 @@ class MetalLauncher:
 
     def launch(
         self,
-        program: MetalProgram,
+        pipeline: MetalPipeline,
         groups: int,
         params: bytes,
         buffers: Sequence[Lease[Memory] | None],
     ) -> None:
-        stamps = self._dispatch(program, groups, params, buffers, first_stamps=0)
-        check_stamps(self.name, program.shader, stamps)
+        stamps = self._dispatch(pipeline, groups, params, buffers, first_stamps=0)
+        check_stamps(self.name, pipeline.shader, stamps)
 
     def launch_each(
         self,
-        program: MetalProgram,
+        pipeline: MetalPipeline,
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Lease[Memory] | None],
     ) -> None:
         for groups, params in launches:
-            self.launch(program, groups, params, buffers)
+            self.launch(pipeline, groups, params, buffers)
 
     def read(self, buffer: Lease[Memory], start: int, nbytes: int) -> NDArray[np.uint8]:
         with _lock:
@@ -102,14 +102,16 @@ class MetalLauncher:
         with _lock:
             pass
 
-    def granted_threads(self, program: MetalProgram) -> int:
-        """The size of the program's threadgroups here, from a launch that does no work."""
-        stamps = self._dispatch(program, 1, bytes(MAX_PARAMS_BYTES), [None] * MAX_BUFFERS, _DRY_RUN)
+    def granted_threads(self, pipeline: MetalPipeline) -> int:
+        """The size of the pipeline's threadgroups here, from a launch that does no work."""
+        stamps = self._dispatch(
+            pipeline, 1, bytes(MAX_PARAMS_BYTES), [None] * MAX_BUFFERS, _DRY_RUN
+        )
         return int(stamps[0])
 
     def _dispatch(
         self,
-        program: MetalProgram,
+        pipeline: MetalPipeline,
         groups: int,
         params: bytes,
         buffers: Sequence[Lease[Memory] | None],
@@ -124,9 +126,9 @@ class MetalLauncher:
         bound = [(b or self._placeholder).block.buffer for b in (constants, stamp_buffer, *buffers)]
         try:
             with _lock:
-                self._run(program, groups * program.shader.threads, bound)
+                self._run(pipeline, groups * pipeline.shader.threads, bound)
         except self._error as error:
-            message = f"kernel {program.shader.name} failed on device {self.name!r}: {error}"
+            message = f"kernel {pipeline.shader.name} failed on device {self.name!r}: {error}"
             raise DeviceError(message) from None
         return stamps.copy()
 
@@ -147,8 +149,8 @@ class MetalLauncher:
         """A buffer from the pool. `filled` says whether the host is about to write all of it."""
         return self.pool.take(nbytes)
 
-    def _run(self, program: MetalProgram, threads: int, buffers: list[Any]) -> None:
-        program.function(threads, *buffers)  # dropping the handle that this returns waits for it
+    def _run(self, pipeline: MetalPipeline, threads: int, buffers: list[Any]) -> None:
+        pipeline.function(threads, *buffers)  # dropping the handle that this returns waits for it
         self._launches += 1
         if self._launches == LAUNCHES_BEFORE_WARNING:
             warnings.warn(

@@ -5,10 +5,10 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from metalrnn.backend import locks
 from metalrnn.backend.errors import DeviceError
-from metalrnn.backend.launchers.cache import cached
 from metalrnn.backend.launchers.cuda_source import cuda_source
+from metalrnn.backend.resources import locks
+from metalrnn.backend.resources.compile_cache import cached
 from metalrnn.shaders import Shader
 
 INSTALL = "On Linux with an NVIDIA GPU, run: pip install 'metalrnn[cuda]'"

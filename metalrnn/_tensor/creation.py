@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from metalrnn import _placement
+from metalrnn._layers import placement
 from metalrnn._tensor import arguments
 from metalrnn._tensor.core import Storage, Tensor
 from metalrnn._tensor.dim import Dim, Shape, bound
@@ -34,7 +34,7 @@ def asarray(
             return astype(array, wanted, copy=bool(copy))
     if copy is False:
         raise ValueError("copy=False needs a tensor of that device and type; from_dlpack shares")
-    target = registry.get(device) if wanted is None else _placement.home(device, wanted)
+    target = registry.get(device) if wanted is None else placement.home(device, wanted)
     return from_host(target, array, wanted)
 
 
@@ -44,7 +44,7 @@ asarray.__module__ = "metalrnn"  # pickles of tensors name it
 def astype(x: Tensor, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
     """A contiguous copy in another type. With `copy=False`, x itself if it has that type."""
     x, wanted = tensor(x), arguments.dtype(dtype)
-    _placement.resident("auto", wanted, x._storage.device)
+    placement.resident("auto", wanted, x._storage.device)
     return x if wanted == x.dtype and not copy else converted(x, wanted)
 
 
@@ -60,9 +60,9 @@ def full(
     needed = arguments.FLOAT32 if wanted is None else wanted
     resident = device_of(sizes)
     if resident is None:
-        target = _placement.home(device, needed)
+        target = placement.home(device, needed)
     else:
-        target = _placement.resident(device, needed, resident)
+        target = placement.resident(device, needed, resident)
     kind = arguments.narrowed(value.dtype, target) if wanted is None else wanted
     result = empty(target, sizes, tuple(map(bound, sizes)), kind)
     target.fill(result._array, arguments.scalar(value, kind))

@@ -12,7 +12,7 @@ from metalrnn._tensor.arguments import INT64
 from metalrnn._tensor.core import Tensor
 from metalrnn._tensor.dim import Dim, Size, bound
 from metalrnn._tensor.elementwise import apply, computed
-from metalrnn.backend import locks
+from metalrnn.backend.resources import locks
 
 _derived: weakref.WeakValueDictionary[tuple[Any, ...], Dim] = weakref.WeakValueDictionary()
 _lock = locks.renewed()

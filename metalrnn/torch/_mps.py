@@ -22,7 +22,7 @@ from metalrnn.torch._resident import ALIGNMENT, Block, Resident, float_count
 _MAX_UNCHECKED = 256  # launches; bounds the memory that their stamps take
 
 
-class _Program(NamedTuple):
+class _Pipeline(NamedTuple):
     shader: Shader
     kernel: Any
 
@@ -53,7 +53,7 @@ class MpsLauncher:
         self._commit = mps.Event().record
         self._placeholder = self.allocate(0)  # torch cannot leave a slot empty
 
-    def compile(self, shader: Shader) -> _Program:
+    def compile(self, shader: Shader) -> _Pipeline:
         try:
             kernel = getattr(self._mps.compile_shader(shader.source()), shader.entry)
         except (RuntimeError, SyntaxError) as error:
@@ -64,7 +64,7 @@ class MpsLauncher:
                 f"kernel {shader.name} needs threadgroups of {shader.threads} threads, "
                 f"but device {self.name!r} grants {granted}"
             )
-        return _Program(shader, kernel)
+        return _Pipeline(shader, kernel)
 
     def allocate(self, nbytes: int) -> Block:
         return Block(torch.empty(float_count(nbytes), dtype=torch.float32, device=self._home))
@@ -83,9 +83,9 @@ class MpsLauncher:
         return Block(torch.from_numpy(host).to(self._home).view(torch.float32))
 
     def launch(
-        self, program: _Program, groups: int, params: bytes, buffers: Sequence[Block | None]
+        self, pipeline: _Pipeline, groups: int, params: bytes, buffers: Sequence[Block | None]
     ) -> None:
-        shader, kernel = program
+        shader, kernel = pipeline
         stamps = torch.zeros(1 + groups, dtype=torch.int32, device=self._home)
         try:
             kernel(
@@ -107,12 +107,12 @@ class MpsLauncher:
 
     def launch_each(
         self,
-        program: _Program,
+        pipeline: _Pipeline,
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Block | None],
     ) -> None:
         for groups, params in launches:
-            self.launch(program, groups, params, buffers)
+            self.launch(pipeline, groups, params, buffers)
 
     def read(self, buffer: Block, start: int, nbytes: int) -> NDArray[np.uint8]:
         self.synchronize()

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import metalrnn as mr
 import metalrnn.torch as mt
 from examples import classifier
-from metalrnn._bench import cases, with_torch
+from metalrnn._tools.bench import cases, with_torch
 from tests.support import assert_all_close, assert_close
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import metalrnn as mr
 import metalrnn.torch as mt
 from metalrnn.backend.cpu import threads
-from tests.cpu.support import spoil_scratch
+from tests.backend.cpu.support import spoil_scratch
 from tests.pytorch.support import (
     CELLS,
     LAYERS,

@@ -4,35 +4,39 @@ from tools.mutants.mutations import Mutant
 
 # By file, and by the mutated line.
 REASONS = {
-    ("activations.h", "const float series = a + a * a2 * (-1.0f / 3.0f - a2 * (2.0f / 15.0f));"): (
+    (
+        "common/activations.h",
+        "const float series = a + a * a2 * (-1.0f / 3.0f - a2 * (2.0f / 15.0f));",
+    ): (
         "Equal by the accuracy rule: the series serves a < 0.1, where this moves it by under 3e-6."
     ),
-    ("matmul.metal", "const uint first = p.cut.first * p.block, last = (first + p.block);"): (
-        "The bound only saves work: a tile's loads give zero past the operands' edge."
-    ),
-    ("matrix.h", "return m.view.strides[0] == 1 && misaligned == 0;"): (
+    (
+        "products/matmul.metal",
+        "const uint first = p.range.first * p.block, last = (first + p.block);",
+    ): ("The bound only saves work: a tile's loads give zero past the operands' edge."),
+    ("products/matrix.h", "return m.view.strides[0] == 1 && misaligned == 0;"): (
         "A stride of 1 is misaligned, so it never holds, and quads are loaded a float at a time."
     ),
-    ("ordered_scatter.metal", "if (true) {"): (
+    ("tensors/ordered_scatter.metal", "if (true) {"): (
         "A surplus thread's part is at least `parts`, which no row equals modulo `parts`."
     ),
-    ("resident.h", "bands = true ? ceil_div(depth, PARTS) : 0;"): (
+    ("loops/resident.h", "bands = true ? ceil_div(depth, PARTS) : 0;"): (
         "The bound only saves work: the packed weights of a surplus unit are there, and zero."
     ),
-    ("rnn_gradients.metal", "const uint last = min(first - p.block, m.rows);"): (
+    ("products/rnn_gradients.metal", "const uint last = min(first - p.block, m.rows);"): (
         "It wraps round in the first block, which then sums every row; the others sum none."
     ),
-    ("rnn_gradients.metal", "const uint last = min(first - p.block, a.rows);"): (
+    ("products/rnn_gradients.metal", "const uint last = min(first - p.block, a.rows);"): (
         "It wraps round in the first block, which then sums every row; the others sum none."
     ),
-    ("rnn_gradients.metal", "const uint last = (first + p.block);"): (
+    ("products/rnn_gradients.metal", "const uint last = (first + p.block);"): (
         "The bound only saves work: a tile's loads give zero past the matrix's last row."
     ),
     (
-        "spread.h",
+        "loops/spread.h",
         "return part * RESULTS + (result - part % MR_LANES * (8 / MR_LANES)) % RESULTS;",
     ): "It rotates the results the other way, for writers and readers alike.",
-    ("tiled.h", "return Band{0, quads, (MR_THREADS / quads)};"): (
+    ("loops/tiled.h", "return Band{0, quads, (MR_THREADS / quads)};"): (
         "The bound only saves work: a part past the depth has no terms, and adds zero."
     ),
 }

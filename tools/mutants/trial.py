@@ -13,9 +13,9 @@ from typing import Literal, NamedTuple
 from tqdm import tqdm
 
 import metalrnn
-from metalrnn._fuzz.case import Case, Recurrent
-from metalrnn._fuzz.stream import Stream
-from metalrnn._fuzz.worker import Target, Worker
+from metalrnn._tools.fuzz.case import Case, Recurrent
+from metalrnn._tools.fuzz.stream import Stream
+from metalrnn._tools.fuzz.worker import Target, Worker
 from metalrnn.backend.gpu import catalog
 from tools.mutants.mutations import Mutant
 

@@ -65,8 +65,8 @@ class Recurrent:
         return [shader for shader in variants() if not self._runtime.chooser.has_failed(shader)]
 
     def _failure(self, shader: Shader) -> str | None:
-        aside = self._runtime.aside()
-        return trial.failure(aside, self.plans, shader)
+        unprofiled = self._runtime.unprofiled()
+        return trial.failure(unprofiled, self.plans, shader)
 
     def _check_size(self, spec: LayerSpec, T: int, B: int, training: bool) -> None:
         padded_H, padded_P = loops.padded_sizes(spec)

@@ -4,9 +4,9 @@ import math
 from itertools import accumulate
 from typing import NamedTuple
 
+from metalrnn.backend.gpu.dispatch import Dispatch, dispatch
 from metalrnn.backend.gpu.gemm import MAX_DEPTH, Gemm
 from metalrnn.backend.gpu.hardware import Hardware
-from metalrnn.backend.gpu.jobs import Job, job
 from metalrnn.backend.gpu.runtime import ceil_div, pack, round_up
 from metalrnn.backend.preference import SHORT_SUMS, preferred
 from metalrnn.backend.protocol import LayerSpec, Weights
@@ -35,7 +35,7 @@ class Split(NamedTuple):
 
 
 class GradientsPlan(NamedTuple):
-    products: list[Job]
+    products: list[Dispatch]
     params: bytes  # rnn_gradients', from `groups` to `first_sum`
     partial_size: int
     sum_groups: int  # 0 if no parameter's gradient is wanted
@@ -83,7 +83,7 @@ def _products(
     split: Split,
     summing: int,
     x_tiles: int,
-) -> list[Job]:
+) -> list[Dispatch]:
     """One job for both kinds of group if a launch can take it. Else grad_x, of no rounds, apart."""
     round_seconds = _round_seconds(hardware, gemm, spec, split)
     x_seconds = _x_seconds(hardware, gemm, spec, rows)
@@ -92,13 +92,13 @@ def _products(
         x_is_longer = spec.directions * 4 * spec.hidden_size > split.rounds * split.block
         first = summing if x_is_longer else 0
         groups = range(first, first + summing + x_tiles)
-        both = job(gemm.shader, groups, round_seconds + x_seconds / split.rounds, rounds)
+        both = dispatch(gemm.shader, groups, round_seconds + x_seconds / split.rounds, rounds)
         if both.whole:
             return [both]
     if summing:
-        jobs.append(job(gemm.shader, range(summing), round_seconds, rounds))
+        jobs.append(dispatch(gemm.shader, range(summing), round_seconds, rounds))
     if x_tiles:
-        jobs.append(job(gemm.shader, range(summing, summing + x_tiles), x_seconds))
+        jobs.append(dispatch(gemm.shader, range(summing, summing + x_tiles), x_seconds))
     return jobs
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from metalrnn.backend.gpu import gemm
+from metalrnn.backend.gpu.dispatch import Dispatch, dispatch
 from metalrnn.backend.gpu.gemm import Gemm
 from metalrnn.backend.gpu.hardware import Hardware
-from metalrnn.backend.gpu.jobs import Job, job
 from metalrnn.backend.gpu.rnn import gradients, loops, sizes
 from metalrnn.backend.gpu.rnn.gradients import GradientsPlan, Wanted
 from metalrnn.backend.gpu.rnn.loops import Loop, Pass
@@ -19,11 +19,11 @@ PACK_BACKWARD = variant("pack_backward", 256)
 
 
 class Window(NamedTuple):
-    """Some steps of the forward pass. Each `params` is the start of a kernel's, after its `Cut`."""
+    """Some steps of the forward pass."""
 
-    inputs: Job
+    inputs: Dispatch
     inputs_params: bytes
-    loop: Job
+    loop: Dispatch
     loop_params: bytes
 
 
@@ -39,7 +39,7 @@ class BackwardPlan(NamedTuple):
     sizes: bytes
     parts: bytes
     packing_groups: int
-    loop: Job
+    loop: Dispatch
     loop_params: bytes
     gradients: GradientsPlan
     gradients_params: bytes
@@ -66,13 +66,15 @@ class Planner(NamedTuple):
             if first == 0:
                 groups += sizes.packing_groups(spec, loop, product.tile.threads)
             seconds = inputs_seconds(hardware, product, spec, rows)
-            inputs = job(product.shader, range(groups), seconds)
+            inputs = dispatch(product.shader, range(groups), seconds)
             trips = range(first, last)
             if not loop.resident:  # its trips are phases, of which the first takes in the state
                 phases = loops.phases(spec)
                 trips = range(1 + first * phases if first else 0, 1 + last * phases)
             windows.append(
-                Window(inputs, layer + steps, _loop_job(spec, loop, trips), loop_params + steps)
+                Window(
+                    inputs, layer + steps, _loop_dispatch(spec, loop, trips), loop_params + steps
+                )
             )
         padded = loop.padded_H, loop.padded_P
         return ForwardPlan(
@@ -93,7 +95,7 @@ class Planner(NamedTuple):
             sizes=layer,
             parts=pack(loop.parts),
             packing_groups=sizes.packing_groups(spec, loop, PACK_BACKWARD.threads),
-            loop=_loop_job(spec, loop, trips),
+            loop=_loop_dispatch(spec, loop, trips),
             loop_params=layer + pack(loop.slices) + planes,
             gradients=products,
             gradients_params=layer + planes + products.params,
@@ -139,6 +141,6 @@ def _window_length(spec: LayerSpec, T: int, B: int) -> int:
     return ceil_div(T, max(ceil_div(T, longest), 2 if SHORT_LAUNCHES in preferred() else 1))
 
 
-def _loop_job(spec: LayerSpec, loop: Loop, trips: range) -> Job:
+def _loop_dispatch(spec: LayerSpec, loop: Loop, trips: range) -> Dispatch:
     seconds = loop.step_seconds / loops.phases(spec)
-    return job(loop.shader, range(loop.groups), seconds, trips, one_trip_each=loop.spread)
+    return dispatch(loop.shader, range(loop.groups), seconds, trips, one_trip_each=loop.spread)

@@ -1,0 +1,1 @@
+"""What a process shares and keeps: caches, locks and the memory pool."""

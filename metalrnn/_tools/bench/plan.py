@@ -1,0 +1,160 @@
+"""The one table of what is compared with what."""
+
+import sys
+from importlib.util import find_spec
+from typing import Literal, NamedTuple
+
+from metalrnn._tools.bench import cases
+from metalrnn._tools.bench.cases import Case
+
+Task = Literal["inference", "training"]
+TASKS: tuple[Task, ...] = ("inference", "training")
+
+# Two processes have settings of their own: see `crew.environment`.
+THRIFTY_TORCH = "torch, with a malloc that keeps its memory"
+CROWDED = "metalrnn, with four times the threads"
+
+
+class Library(NamedTuple):
+    """One way to compute a case."""
+
+    name: str
+    builder: str  # "module:function" in this package, which returns a `Trial`
+    processes: tuple[str, ...]  # it is timed in each, and the best counts
+    requires: tuple[str, ...] = ()
+    tolerance: float = 1e-4  # how far it may be from our result: float32 errs on both sides
+    takes_lengths: bool = True
+
+    def is_installed(self) -> bool:
+        return all(find_spec(module) for module in self.requires)
+
+    def can_run(self, case: Case) -> bool:
+        return self.is_installed() and (self.takes_lengths or not case.shortest)
+
+
+class Ratio(NamedTuple):
+    """The fastest peer's time over ours."""
+
+    name: str
+    ours: Library
+    peers: tuple[Library, ...]
+
+
+class Comparison(NamedTuple):
+    suite: str
+    device: str
+    task: Task
+    subject: str
+    cases: tuple[Case, ...]
+    ratios: tuple[Ratio, ...]
+
+    @property
+    def libraries(self) -> list[Library]:
+        """Ours first: the others' results are checked against that of the first."""
+        peers = [peer for ratio in self.ratios for peer in ratio.peers]
+        return list(dict.fromkeys([ratio.ours for ratio in self.ratios] + peers))
+
+
+def _on_torch(name: str, builder: str, *processes: str, tolerance: float = 1e-4) -> Library:
+    return Library(name, f"with_torch:{builder}", processes, ("torch",), tolerance)
+
+
+_TORCHES = ("torch", THRIFTY_TORCH) if sys.platform == "linux" else ("torch",)
+_TF32_TOLERANCE = 1e-2
+
+METALRNN = Library("mr", "with_metalrnn:recurrent", ("metalrnn",))
+METALRNN_CROWDED = Library("mr, 4x threads", "with_metalrnn:recurrent", (CROWDED,))
+MODULE = _on_torch("mt", "our_module", "metalrnn.torch")
+CELL = _on_torch("mt cell", "our_cell", "metalrnn.torch")
+CONVERTED = _on_torch("converted", "our_classifier", "metalrnn.torch")
+RESETS = _on_torch("mt resets=", "our_rollout", "metalrnn.torch")
+TORCH = _on_torch("torch", "module", *_TORCHES)
+TORCH_CELL = _on_torch("torch cell", "cell", *_TORCHES)
+UNCONVERTED = _on_torch("unconverted", "classifier", *_TORCHES)
+LOOP = _on_torch("torch loop", "rollout", *_TORCHES)
+ORT = Library("ORT", "with_onnx:recurrent", ("onnxruntime",), ("onnx", "onnxruntime"))
+
+# Nothing spins on an idle GPU, so these share one process and one CUDA context.
+CUDA_MODULE = _on_torch("mt", "our_module", "cuda")
+CUDA_GRAPH = _on_torch("mt graph", "our_module_replayed", "cuda")
+CUDNN = _on_torch("cuDNN", "module", "cuda", tolerance=_TF32_TOLERANCE)
+CUDNN_FLOAT32 = _on_torch("cuDNN no TF32", "module_without_tf32", "cuda")
+CUDNN_GRAPH = _on_torch("cuDNN graph", "module_replayed", "cuda", tolerance=_TF32_TOLERANCE)
+CUDA_MATMUL = Library("mr", "with_metalrnn:matmul", ("cuda",))
+CUBLAS = _on_torch("cuBLAS", "matmul", "cuda")
+
+MPS = _on_torch("MPS", "module", "torch")
+MLX = Library("MLX", "with_mlx:recurrent", ("mlx",), ("mlx",), takes_lengths=False)
+
+_MR_TO_BEST = Ratio("best peer / mr", METALRNN, (TORCH, ORT))
+_MR_TO_TORCH = Ratio("torch / mr", METALRNN, (TORCH,))
+_MT_TO_TORCH = Ratio("torch / mt", MODULE, (TORCH,))
+_CELLS = (
+    Ratio("torch cell / mt cell", CELL, (TORCH_CELL,)),
+    Ratio("torch cell / mt", MODULE, (TORCH_CELL,)),
+)
+_CLASSIFIERS = (Ratio("unconverted / converted", CONVERTED, (UNCONVERTED,)),)
+_ROLLOUTS = (Ratio("loop / resets=", RESETS, (LOOP,)),)
+_CROWDING = (Ratio("4x threads / mr", METALRNN, (METALRNN_CROWDED,)),)
+_CUDA = (
+    Ratio("cuDNN / mt", CUDA_MODULE, (CUDNN,)),
+    Ratio("no TF32 / mt", CUDA_MODULE, (CUDNN_FLOAT32,)),
+    Ratio("graph / graph", CUDA_GRAPH, (CUDNN_GRAPH,)),
+)
+_GEMM = (Ratio("cuBLAS / mr", CUDA_MATMUL, (CUBLAS,)),)
+_METAL = (
+    Ratio("MPS / mr", METALRNN, (MPS,)),
+    Ratio("MLX / mr", METALRNN, (MLX,)),
+    Ratio("MPS / mt", MODULE, (MPS,)),
+)
+_ON_CPU = {
+    "inference": (_MR_TO_BEST, _MR_TO_TORCH, _MT_TO_TORCH),
+    "training": (_MT_TO_TORCH, _MR_TO_TORCH),
+}
+_CROWDED_CASES = (cases.TINY, cases.FORECAST, cases.SPEAKER, cases.TAGGER, cases.LM)
+
+COMPARISONS = (
+    *(Comparison("shapes", "cpu", task, "LSTM", cases.CPU_CASES, _ON_CPU[task]) for task in TASKS),
+    *(Comparison("shapes", "cuda", task, "LSTM", cases.GPU_CASES, _CUDA) for task in TASKS),
+    *(Comparison("shapes", "metal", task, "LSTM", cases.GPU_CASES, _METAL) for task in TASKS),
+    *(
+        Comparison("shapes", "emulator", task, "LSTM", (cases.STREAM, cases.TINY), (_MR_TO_TORCH,))
+        for task in TASKS
+    ),
+    Comparison("sizes", "cpu", "inference", "Other sizes", cases.OTHER_SIZES, (_MR_TO_BEST,)),
+    Comparison("sizes", "cpu", "training", "Other sizes", cases.OTHER_SIZES, (_MT_TO_TORCH,)),
+    Comparison("cells", "cpu", "training", "Other cells", cases.OTHER_CELLS, (_MT_TO_TORCH,)),
+    Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
+    Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
+    *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
+    Comparison("load", "cpu", "inference", "Too many threads", _CROWDED_CASES, _CROWDING),
+    Comparison("gemm", "cuda", "inference", "Input product", (cases.WIDE,), _GEMM),
+)
+
+# Each suite, with the devices that it is for.
+SUITES = {
+    "shapes": ("cpu", "cuda", "metal", "emulator"),
+    "memory": ("cpu", "cuda", "metal"),
+    "sizes": ("cpu",),
+    "cells": ("cpu",),
+    "models": ("cpu",),
+    "scaling": ("cpu",),
+    "load": ("cpu",),
+    "startup": ("cpu", "cuda", "metal"),
+    "gemm": ("cuda",),
+}
+
+# Whose peak memory is measured. A CUDA graph holds its memory from the capture on.
+WEIGHED: dict[str, dict[Task, tuple[Library, ...]]] = {
+    "cpu": {"inference": (METALRNN, TORCH, ORT), "training": (MODULE, TORCH)},
+    "cuda": dict.fromkeys(TASKS, (CUDA_MODULE, CUDNN)),
+    "metal": dict.fromkeys(TASKS, (METALRNN, MODULE, MPS, MLX)),
+}
+
+CASES = {case.name: case for comparison in COMPARISONS for case in comparison.cases}
+CASES |= {case.name: case for case in cases.TENFOLD}
+LIBRARY_NAMES = list(dict.fromkeys(lib.name for c in COMPARISONS for lib in c.libraries))
+
+
+def weighed_cases(device: str) -> tuple[Case, ...]:
+    return (*cases.CPU_CASES, cases.TENFOLD[0]) if device == "cpu" else cases.GPU_CASES

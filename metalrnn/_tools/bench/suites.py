@@ -1,0 +1,137 @@
+"""Carries out the plan: from a choice of suites to tables of figures."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from metalrnn._tools.bench import cases, plan, probes
+from metalrnn._tools.bench.cases import Case
+from metalrnn._tools.bench.measure import Meter
+from metalrnn._tools.bench.plan import Comparison, Library, Task
+from metalrnn._tools.bench.report import Figure, Row, Unit
+from metalrnn._tools.bench.trial import Job
+
+
+@dataclass(frozen=True)
+class Selection:
+    device: str
+    suites: tuple[str, ...] = ("shapes",)
+    tasks: tuple[Task, ...] = plan.TASKS
+    shapes: tuple[Case, ...] = ()  # none for all
+    libraries: tuple[str, ...] = ()  # none for all
+
+    def cases(self, offered: tuple[Case, ...], suite: str) -> list[Case]:
+        """Those of a suite's cases that were asked for, and shapes given by their sizes."""
+        own = suite in ("shapes", "memory")
+        chosen = [c for c in self.shapes if c in offered or (own and c.name not in plan.CASES)]
+        return chosen if self.shapes else list(offered)
+
+    def jobs(self, libraries: Iterable[Library], case: Case, task: Task) -> list[Job]:
+        return [
+            Job(library, case, self.device, task == "training")
+            for library in libraries
+            if library.can_run(case) and (not self.libraries or library.name in self.libraries)
+        ]
+
+
+class Step(NamedTuple):
+    """A piece of work that gives some rows of a table."""
+
+    suite: str
+    title: str
+    measure: Callable[[Meter], dict[str, Row]]
+
+
+def steps(selection: Selection) -> Iterator[Step]:
+    for suite in selection.suites:
+        for comparison in plan.COMPARISONS:
+            if (comparison.suite, comparison.device) == (suite, selection.device):
+                yield from _comparison_steps(selection, comparison)
+        if suite == "load":
+            yield Step(suite, "Steadiness", steadiness)
+        for task in selection.tasks:
+            yield from _task_steps(selection, suite, task)
+
+
+def _comparison_steps(selection: Selection, comparison: Comparison) -> Iterator[Step]:
+    title = f"{comparison.subject}, {comparison.task}"
+    for case in selection.cases(comparison.cases, comparison.suite):
+        jobs = selection.jobs(comparison.libraries, case, comparison.task)
+        if jobs and comparison.task in selection.tasks:
+            yield Step(comparison.suite, title, functools.partial(compare, comparison, jobs))
+
+
+def _task_steps(selection: Selection, suite: str, task: Task) -> Iterator[Step]:
+    device = selection.device
+    if suite == "memory":
+        for case in selection.cases(plan.weighed_cases(device), suite):
+            if jobs := selection.jobs(plan.WEIGHED[device][task], case, task):
+                yield Step(suite, f"Peak memory, {task}", functools.partial(weigh, jobs))
+    elif suite == "scaling":
+        yield Step(suite, f"Ten times the work, {task}", functools.partial(scaling, device, task))
+    elif suite == "startup":
+        yield Step(suite, "From start to first result", functools.partial(startup, device, task))
+
+
+def compare(comparison: Comparison, jobs: list[Job], meter: Meter) -> dict[str, Row]:
+    """The times of some libraries on one case, and the ratios that they give."""
+    case = jobs[0].case
+    seconds = {job.library: time for job, time in meter.seconds(jobs).items()}
+    row = {library.name: Figure(time, "seconds") for library, time in seconds.items()}
+    unit: Unit = "factor" if comparison.suite == "load" else "speedup"  # there, the peer is us
+    for ratio in comparison.ratios:
+        peers = [seconds[peer] for peer in ratio.peers if peer in seconds]
+        if peers and ratio.ours in seconds:
+            row[ratio.name] = Figure(min(peers) / seconds[ratio.ours], unit)
+    if (comparison.suite, comparison.device) == ("shapes", "cpu") and case in cases.BATCHED:
+        ours = next((lib for lib in (plan.METALRNN, plan.MODULE) if lib in seconds), None)
+        if ours:
+            flops = case.flops(comparison.task == "training") / seconds[ours]
+            row[f"{ours.name} / FMA peak"] = Figure(flops / meter.peak_flops, "share")
+    return {case.name: row}
+
+
+def weigh(jobs: list[Job], meter: Meter) -> dict[str, Row]:
+    case, peaks = jobs[0].case, meter.peak_bytes(jobs)
+    row = {job.library.name: Figure(peak, "bytes") for job, peak in peaks.items()}
+    if case in cases.TENFOLD:  # elsewhere, the weights' share would blur it
+        for job, peak in peaks.items():
+            floats = peak / 4 / (case.T * case.B * case.H)
+            row[f"{job.library.name}, floats a unit"] = Figure(floats, "number")
+    return {case.name: row}
+
+
+def scaling(device: str, task: Task, meter: Meter) -> dict[str, Row]:
+    shapes = (cases.FORECAST, *cases.TENFOLD)
+    jobs = [Job(plan.METALRNN, case, device, task == "training") for case in shapes]
+    seconds, peaks = meter.seconds(jobs), meter.peak_bytes(jobs)
+    if len(seconds) + len(peaks) < 2 * len(jobs):
+        return {}
+    return {
+        job.case.name: {
+            "time": Figure(seconds[job], "seconds"),
+            "memory": Figure(peaks[job], "bytes"),
+            "growth of time": Figure(seconds[job] / seconds[jobs[0]], "factor"),
+            "growth of memory": Figure(peaks[job] / peaks[jobs[0]], "factor"),
+        }
+        for job in jobs
+    }
+
+
+def startup(device: str, task: Task, meter: Meter) -> dict[str, Row]:
+    meter.doing("compiling into an empty cache")
+    first, second = (Figure(s, "seconds") for s in probes.startup(device, task == "training"))
+    return {task: {"first process": first, "second process": second}}
+
+
+def steadiness(meter: Meter) -> dict[str, Row]:
+    meter.doing("probing")
+    growth = meter.crew.call("steadiness", probes.growth_over_calls)
+    idle = meter.crew.call("steadiness", probes.idle_load)
+    latency = meter.crew.call("steadiness", probes.interrupt_latency)
+    return {
+        f"memory gained over {probes.CALLS:,} calls": {"mr": Figure(growth, "bytes")},
+        "share of a core used while idle": {"mr": Figure(idle, "share")},
+        "from Ctrl-C to KeyboardInterrupt": {"mr": Figure(latency, "seconds")},
+    }

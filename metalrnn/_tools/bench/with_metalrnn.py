@@ -1,0 +1,60 @@
+"""Trials of the kernel API: on NumPy arrays for the CPU, and on resident tensors for a GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import metalrnn as mr
+from metalrnn._tools.bench.cases import Case, Floats, data
+from metalrnn._tools.bench.trial import Trial
+from metalrnn.backend import registry
+from metalrnn.backend.gpu.runtime import Runtime
+
+
+def recurrent(case: Case, device: str, training: bool) -> Trial:
+    def place(array: Floats) -> Any:
+        return array if device == "cpu" else mr.asarray(array, device=device)
+
+    given, lengths = data(case), case.lengths()
+    sizes = case.I, case.H, case.layers
+    bidirectional = case.directions == 2
+    lstm = mr.LSTM(*sizes, bidirectional=bidirectional, device=device, dtype=case.dtype)
+    lstm.load_state_dict(given.weights)
+    x, grad_y, h0, c0 = map(place, (given.x, given.grad_y, *given.state))
+
+    def infer() -> Any:
+        return lstm(x, (h0, c0), lengths)
+
+    def train() -> Any:
+        y, _, tape = lstm.forward(x, (h0, c0), lengths)
+        return y, lstm.backward(tape, grad_y)
+
+    def results(returned: Any) -> dict[str, Floats]:
+        y, rest = returned
+        named = {"x": rest.x, **rest.weights} if training else {"h": rest[0], "c": rest[1]}
+        return {name: np.asarray(values) for name, values in {"y": y, **named}.items()}
+
+    return Trial(_finished(train if training else infer, device), results)
+
+
+def matmul(case: Case, device: str, training: bool) -> Trial:
+    """The first layer's input product, (T * B, I) by (I, 4 * H)."""
+    given = data(case)
+    a = mr.asarray(given.x.reshape(-1, case.I), device=device)
+    b = mr.asarray(given.weights["weight_ih_l0"].T.copy(), device=device)
+    return Trial(_finished(lambda: a @ b, device), lambda product: {"y": np.asarray(product)})
+
+
+def _finished(call: Callable[[], Any], device: str) -> Callable[[], Any]:
+    runtime = registry.get(device)
+    if not isinstance(runtime, Runtime):
+        return call
+    synchronize = runtime.launcher.synchronize
+
+    def call_and_wait() -> Any:
+        result = call()
+        synchronize()
+        return result
+
+    return call_and_wait

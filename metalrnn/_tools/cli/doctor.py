@@ -1,0 +1,62 @@
+"""`metalrnn doctor`"""
+
+import json
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import click
+from tqdm import tqdm
+
+from metalrnn._tools import doctor as _doctor
+from metalrnn._tools.cli._common import announcing_compiles
+
+_FORMAT = 1
+
+
+@click.command("doctor")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def command(as_json: bool) -> None:
+    """Check every device, and print a table to paste into a bug report.
+
+    Takes about a minute. A device that is missing is explained, and is not a finding.
+    """
+    with (
+        announcing_compiles(),
+        tqdm(desc="Checking", unit=" checks", leave=False, disable=None) as bar,
+    ):
+        report = _doctor.examine(bar.update)
+    healthy = all(check.status != "failed" for checks in report.values() for check in checks)
+    if as_json:
+        devices = {name: [check._asdict() for check in checks] for name, checks in report.items()}
+        record = {"format": _FORMAT, "ok": healthy, "environment": _doctor.environment()}
+        click.echo(json.dumps(record | {"devices": devices}, indent=1))
+    else:
+        facts = [f"{name}: {value}" for name, value in _doctor.environment().items()]
+        click.echo("\n".join([*facts, "", *_table(report), *_problems(report)]))
+    sys.exit(0 if healthy else 1)
+
+
+def _table(report: dict[str, list[_doctor.Check]]) -> Iterator[str]:
+    yield f"{'Device':10}{'Check':16}{'Result':9}Detail"
+    for device, checks in report.items():
+        for check in checks:
+            result = "FAILED" if check.status == "failed" else check.status
+            yield f"{device:10}{check.name:16}{result:9}{check.summary}"
+
+
+def _problems(report: dict[str, list[_doctor.Check]]) -> Iterator[str]:
+    """In full and unwrapped: a compiler's message points at columns."""
+    for device, checks in report.items():
+        for check in checks:
+            for problem in _without_repeats(check.problems):
+                yield f"\n{device}, {check.name}:\n{textwrap.indent(problem, '  ')}"
+
+
+def _without_repeats(problems: Sequence[str]) -> Iterator[str]:
+    """One fault in a header gives every variant the same message, under a different first line."""
+    alike: dict[str, list[str]] = {}
+    for problem in problems:
+        alike.setdefault(problem.partition("\n")[2] or problem, []).append(problem)
+    for first, *others in alike.values():
+        yield f"{first}\n(and {len(others)} more with the same message)" if others else first

@@ -1,0 +1,134 @@
+"""The arguments that a call stands for. Like the case file's fields, these never change."""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from metalrnn._tools.fuzz.arrays import Array, disguise, uniform
+from metalrnn._tools.fuzz.case import Gates, Recurrent, View
+
+Index: TypeAlias = tuple[int | slice, ...]
+
+
+class Recipe(NamedTuple):
+    """How one array of floats is made. `script` spells the same steps."""
+
+    key: str
+    shape: tuple[int, ...]
+    scale: float
+    dtype: str
+    view: View | None
+    nans: tuple[Index, ...] = ()
+
+    def build(self) -> Array:
+        data = uniform(self.key, self.shape, self.scale, self.dtype)
+        for index in self.nans:
+            data[index] = np.nan
+        return disguise(data, *self.view) if self.view else data
+
+
+def build(recipes: dict[str, Recipe]) -> dict[str, Array]:
+    return {name: recipe.build() for name, recipe in recipes.items()}
+
+
+def weights(call: Recurrent) -> dict[str, Recipe]:
+    """The state dict, in torch's order. Its names are spelled here, apart from the product's."""
+    H, P = call.hidden_size, call.output_size
+    rows = (4 if call.kind == "lstm" else 3) * H
+    recipes = {}
+    for layer in range(call.num_layers):
+        width = call.directions * P if layer else call.input_size
+        shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, width), "weight_hh": (rows, P)}
+        if call.bias:
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+        if call.proj_size:
+            shapes["weight_hr"] = (P, H)
+        for suffix in ("", "_reverse")[: call.directions]:
+            for field, shape in shapes.items():
+                name = f"{field}_l{layer}{suffix}"
+                if len(shape) == 2:
+                    scale = call.scales.get("weights", 1.0) / math.sqrt(shape[1])
+                else:
+                    scale = call.scales.get("biases", 1.0)
+                view = call.views.get("weights")
+                recipes[name] = Recipe(f"{call.weight_seed}/{name}", shape, scale, call.dtype, view)
+    if call.nan_weight:
+        name = f"weight_hh_l{call.num_layers - 1}"
+        recipes[name] = recipes[name]._replace(view=None, nans=((0, 0),))
+    return recipes
+
+
+def inputs(call: Recurrent) -> dict[str, Recipe]:
+    """x, and whichever states and incoming gradients the call has."""
+    rows = () if call.unbatched else (call.batch,)
+    sequence = in_call_order(call, call.steps, call.batch)
+    h = (call.num_layers * call.directions, *rows, call.output_size)
+    c = (*h[:-1], call.hidden_size)
+    shapes = {"x": (*sequence, call.input_size)}
+    if call.state:
+        shapes |= {"h0": h, "c0": c} if call.kind == "lstm" else {"h0": h}
+    y = (*sequence, call.directions * call.output_size)
+    shapes |= {name: {"grad_y": y, "grad_h": h, "grad_c": c}[name] for name in call.gradients}
+    recipes = _recipes(call, shapes)
+    for name in recipes.keys() & {"x", "grad_y"}:
+        recipes[name] = recipes[name]._replace(nans=_nans(call, name))
+    return recipes
+
+
+def gate_inputs(call: Gates) -> dict[str, Recipe]:
+    shapes = {"preactivation": (*call.shape[:-1], 4 * call.shape[-1]), "c_prev": call.shape}
+    return _recipes(call, shapes | dict.fromkeys(call.gradients, call.shape))
+
+
+def step_controls(call: Recurrent) -> dict[str, Array]:
+    """`lengths` and `resets`, if the call has them."""
+    controls = {}
+    if call.lengths is not None:
+        controls["lengths"] = np.array(call.lengths, np.int64)
+    if call.resets is not None:
+        controls["resets"] = np.zeros(in_call_order(call, call.steps, call.batch), bool)
+        for t, b in call.resets:
+            controls["resets"][in_call_order(call, t, b)] = True
+    return {
+        name: disguise(data, *call.views[name]) if name in call.views else data
+        for name, data in controls.items()
+    }
+
+
+def in_call_order(call: Recurrent, t: int, b: int) -> tuple[int, ...]:
+    """A step and a row, as the leading axes of x have them."""
+    return (t,) if call.unbatched else (b, t) if call.batch_first else (t, b)
+
+
+def bounded_axis(call: Recurrent, name: str) -> int | None:
+    """The axis of an argument or a result that has the call's bounded size."""
+    has_steps = name in ("x", "y", "grad_y", "grad_x", "resets")
+    if call.container == "bounded time" and has_steps:
+        return int(call.batch_first)
+    if call.container == "bounded batch" and not name.startswith(("grad_weight", "grad_bias")):
+        return int(not call.batch_first) if has_steps else int(name != "lengths")
+    return None
+
+
+def _recipes(call: Recurrent | Gates, shapes: dict[str, tuple[int, ...]]) -> dict[str, Recipe]:
+    scales, views = call.scales, call.views
+    return {
+        name: Recipe(f"{call.seed}/{name}", shape, scales.get(name, 1), call.dtype, views.get(name))
+        for name, shape in shapes.items()
+    }
+
+
+def _nans(call: Recurrent, name: str) -> tuple[Index, ...]:
+    if call.views.get(name, ("", 0))[0] == "broadcast":  # it would spread them
+        return ()
+    nans: list[Index] = []
+    if name == "x" and call.nan_at is not None:
+        nans.append((*in_call_order(call, *call.nan_at), 0))
+    if call.nan_padding and call.lengths is not None:
+        for b, length in enumerate(step_controls(call)["lengths"].tolist()):
+            if length < call.steps:
+                nans.append(
+                    (b, slice(length, None)) if call.batch_first else (slice(length, None), b)
+                )
+    return tuple(nans)

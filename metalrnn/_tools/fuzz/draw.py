@@ -1,0 +1,243 @@
+"""The Hypothesis strategy for cases."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from metalrnn._tools.fuzz.arrays import integers
+from metalrnn._tools.fuzz.case import Case, Gates, Recurrent
+from metalrnn._tools.fuzz.dice import Dice, weighted
+from metalrnn._tools.fuzz.draw_program import draw_program
+from metalrnn._tools.fuzz.targets import Abilities
+from metalrnn.backend.preference import SHORT_LAUNCHES, SHORT_SUMS
+
+_WORK = 6_000_000  # see `Recurrent.work`: 10 ms of the reference
+_SATURATING = 120.0  # Metal's own tanh is NaN past 44
+_OVERHANGING = 544  # the least H at which a tiled loop's last band ends past the padded weights
+
+_FAMILIES = weighted({"call": 10, "epoch": 2, "sequence": 3, "program": 10, "gates": 1})
+_AXES = ("steps", "batch", "input_size", "hidden_size")
+_ARGUMENTS = ("x", "h0", "c0", "grad_y", "grad_h", "grad_c", "lengths", "resets", "weights")
+_GRADIENTS = ("grad_y", "grad_h", "grad_c")
+_SCALES: tuple[dict[str, float], ...] = (
+    *[{}] * 12,
+    {"biases": _SATURATING},
+    {"c0": _SATURATING},
+    {"x": _SATURATING},
+    {"biases": 8.0},
+    {"weights": 3.0},
+    {"biases": _SATURATING, "c0": _SATURATING, "h0": 8.0},
+    {"x": 0.05, "biases": 0.05, "h0": 0.05, "c0": 0.05},
+)
+
+
+def _of(weights: dict[Any, int]) -> Callable[[Dice], Any]:
+    items = weighted(weights)
+    return lambda dice: dice.pick(items)
+
+
+def _pattern(odds: int) -> Callable[[Dice], int | None]:
+    """Sometimes a number, from which a list is made once the sizes are known."""
+    return lambda dice: dice.below(256) if dice.one_in(odds) else None
+
+
+# The things that a call is drawn from, and that a sequence changes one at a time. Some are not yet
+# the field of their name: `_Recurrents.realised` makes them agree with each other.
+_TRAITS: dict[str, Callable[[Dice], Any]] = {
+    **dict.fromkeys(_AXES, Dice.size),
+    "same": _of({None: 8, ("steps", "batch"): 1, ("hidden_size", "input_size"): 1}),
+    "fill": _of({None: 45, -1: 1, 0: 1, 1: 1}),  # H against the size that a preferred kernel holds
+    "empty": _of({None: 60, "steps": 1, "batch": 1}),
+    "kind": _of({"lstm": 3, "gru": 2}),
+    "num_layers": _of({1: 5, 2: 2, 3: 2}),
+    "bias": _of({True: 4, False: 1}),
+    "batch_first": _of({False: 1, True: 1}),
+    "dropout": _of({0.0: 13, 0.5: 5, 0.25: 2, 0.9: 1, 1.0: 1}),
+    "bidirectional": _of({False: 1, True: 1}),
+    "proj_size": _of({0.0: 12, 0.01: 1, 0.5: 2, 0.99: 1}),  # as a share of the hidden size
+    "dtype": _of({"float32": 5, "float64": 1}),
+    "mode": _of({"inference": 3, "training": 7, "eval": 1}),
+    "unbatched": _of({False: 15, True: 1}),
+    "state": _of({False: 1, True: 3}),
+    "gradients": lambda dice: dice.subset(_GRADIENTS) if dice.one_in(2) else _GRADIENTS,
+    "nan_padding": _of({False: 1, True: 1}),
+    "nan_weight": _of({False: 4, True: 1}),
+    "late_backward": _of({False: 2, True: 1}),
+    "container": _of({"array": 8, "tensor": 8, "bounded batch": 1, "bounded time": 1}),
+    "scales": lambda dice: dice.pick(_SCALES),
+    "seed": Dice.seed,
+    "weight_seed": Dice.seed,
+    "dropout_seed": lambda dice: dice.below(2**64),
+    "prefer": Dice.seed,
+    "lengths": _pattern(3),
+    "resets": _pattern(5),
+    "nan_at": _pattern(25),
+    "views": lambda dice: dice.views(_ARGUMENTS),
+}
+# None repeats a call. New weights count for more, since every optimiser step brings them.
+_CHANGES = (None, "weight_seed", "weight_seed", "mode", "dropout", *_TRAITS)
+
+
+def cases(abilities: Abilities) -> st.SearchStrategy[Case]:
+    """Cases of every kind that the target has."""
+    families = [f for f in _FAMILIES if f in ("call", "epoch", "sequence", *abilities.kinds)]
+    preferences = _Preferences(abilities.kernels)
+    recurrents = _Recurrents(abilities, preferences)
+
+    @st.composite
+    def change(draw: st.DrawFn) -> dict[str, Any]:
+        name = Dice(draw).pick(_CHANGES)
+        return {name: _TRAITS[name](Dice(draw))} if name else {}
+
+    changes = st.lists(change(), min_size=1, max_size=5)
+
+    @st.composite
+    def case(draw: st.DrawFn) -> Case:
+        dice = Dice(draw)
+        family = dice.pick(families)
+        if family == "program":
+            prefer = preferences.chosen(dice.seed(), "program")
+            return (replace(draw_program(dice, abilities.float64), prefer=prefer),)
+        if family == "gates":
+            return (_gates(dice, abilities, preferences),)
+        sequence = [{name: trait(dice) for name, trait in _TRAITS.items()}]
+        if family == "epoch":
+            sequence = _epoch(sequence[0], abilities)
+        for changed in draw(changes) if family == "sequence" else ():
+            sequence.append(sequence[-1] | changed)
+        calls = tuple(map(recurrents.realised, sequence))
+        return calls if sum(call.work for call in calls) <= _WORK else calls[:1]
+
+    return case()
+
+
+def _epoch(traits: dict[str, Any], abilities: Abilities) -> list[dict[str, Any]]:
+    """Training steps, then inference on the same module and shape."""
+    # The CPU and the PyTorch modules replay the third call of a kind from a recording.
+    seeds = [traits["seed"] ^ n for n in range(3 if abilities.device in ("cpu", None) else 1)]
+    return [traits | {"mode": m, "seed": seed} for m in ("training", "inference") for seed in seeds]
+
+
+class _Preferences:
+    """Picks kernels to prefer, so that those for large sizes are checked on small ones too."""
+
+    def __init__(self, kernels: tuple[str, ...]) -> None:
+        # By the kind of call, the groups of kernels that compete for one job.
+        self._rivals: dict[str, dict[str, list[str]]] = {"lstm": {}, "gru": {}, "program": {}}
+        for name in (*kernels, SHORT_LAUNCHES, SHORT_SUMS) if kernels else ():
+            cell, loop = re.search("lstm|gru", name), re.search("(forward|backward)_", name)
+            job = loop[0] if loop else name.partition("[")[0]
+            for kind in [cell[0]] if cell else self._rivals:
+                self._rivals[kind].setdefault(job, []).append(name)
+
+    def chosen(self, seed: int, kind: str) -> tuple[str, ...]:
+        """None for a quarter of the seeds; else one kernel each for most of the jobs."""
+        if seed % 4 == 0:
+            return ()
+        groups = self._rivals[kind].values()
+        # With rivals, leaving the choice to the device is one more alternative.
+        picks = (n % (len(g) + 1) for g, n in zip(groups, _numbers(seed, len(groups)), strict=True))
+        return tuple(group[pick - 1] for group, pick in zip(groups, picks, strict=True) if pick)
+
+
+class _Recurrents:
+    def __init__(self, abilities: Abilities, preferences: _Preferences) -> None:
+        self._abilities, self._preferences = abilities, preferences
+
+    def realised(self, traits: dict[str, Any]) -> Recurrent:
+        """The nearest call to the traits that is valid, quick, and meant for this target."""
+        fields, abilities = dict(traits), self._abilities
+        if same := fields.pop("same"):
+            fields[same[1]] = fields[same[0]]
+        if empty := fields.pop("empty"):
+            fields[empty] = 0
+        if fields["kind"] not in abilities.kinds:
+            fields["kind"] = abilities.kinds[0]
+        fields["prefer"] = self._preferences.chosen(traits["prefer"], fields["kind"])
+        held = re.findall(r"\bsize=(\d+)", " ".join(fields["prefer"]))
+        if (fill := fields.pop("fill")) is not None and held:
+            fields["hidden_size"] = min(map(int, held)) + fill
+        elif fill is not None and "forward_tiled" in " ".join(fields["prefer"]):
+            fields["hidden_size"] = _OVERHANGING
+        if not abilities.float64:
+            fields["dtype"] = "float32"
+        if not abilities.is_library:
+            fields |= {"container": "array", "late_backward": False, "nan_at": None}
+        if fields["dropout"]:  # it acts between layers
+            fields["num_layers"] = max(fields["num_layers"], 2)
+        if fields["unbatched"]:
+            fields |= {"batch": 1, "lengths": None}
+            fields["container"] = "array" if fields["container"] == "array" else "tensor"
+        # A NaN weight must not reach padding. What it does to a state that is zero is left open.
+        has_padding = fields["lengths"] is not None and fields["resets"] is None
+        fields["nan_weight"] &= has_padding and fields["state"] and abilities.is_library
+        fields["proj_size"] = 0  # it follows the hidden size, which may yet be cut
+        call = _affordable(Recurrent(**fields))
+
+        T, B, H, is_lstm = call.steps, call.batch, call.hidden_size, call.kind == "lstm"
+        share = traits["proj_size"] if is_lstm else 0
+        gradients = () if call.mode == "inference" else call.gradients
+        return replace(
+            call,
+            proj_size=min(int(share * H) + 1, H - 1) if share else 0,
+            gradients=tuple(name for name in gradients if is_lstm or name != "grad_c"),
+            lengths=_lengths(fields["lengths"], T, B),
+            resets=_resets(fields["resets"], T, B),
+            nan_at=None
+            if fields["nan_at"] is None or not T * B
+            else divmod(fields["nan_at"] % (T * B), B),
+            # Large recurrent weights make a long sequence chaotic, and then any result passes.
+            scales={} if T > 8 and "weights" in call.scales else call.scales,
+        )
+
+
+def _affordable(call: Recurrent) -> Recurrent:
+    """Keeps the largest axis, and cuts the others for as long as the call is too slow."""
+    _, *others = sorted(_AXES, key=lambda axis: -getattr(call, axis))
+    cuts: list[tuple[str, Any]] = [("num_layers", 2), *((axis, 3) for axis in others)]
+    last_cuts = [(axis, 2) for axis in others]
+    for name, most in [*cuts, ("num_layers", 1), ("bidirectional", False), *last_cuts]:
+        if call.work > _WORK:
+            call = replace(call, **{name: min(getattr(call, name), most)})
+    return call
+
+
+def _numbers(seed: int, count: int) -> list[int]:
+    numbers: list[int] = integers(str(seed), (count,), "uint16").tolist()
+    return numbers
+
+
+def _lengths(pattern: int | None, T: int, B: int) -> tuple[int, ...] | None:
+    if pattern is None:
+        return None
+    if pattern % 8 == 0:
+        return (T,) * B
+    shortest = 0 if pattern % 8 > 5 else min(T, 1)
+    return tuple(shortest + number % (T + 1 - shortest) for number in _numbers(pattern, B))
+
+
+def _resets(pattern: int | None, T: int, B: int) -> tuple[tuple[int, int], ...] | None:
+    if pattern is None:
+        return None
+    odds = max(2 + pattern % 3, T * B // 64)  # a long list would be slow to send and to read
+    hits = np.flatnonzero(np.array(_numbers(pattern, T * B)) % odds == 0)
+    return tuple(divmod(hit, B) for hit in hits.tolist())
+
+
+def _gates(dice: Dice, abilities: Abilities, preferences: _Preferences) -> Gates:
+    leading = [dice.below(5) + 1 if not dice.one_in(30) else 0 for _ in range(dice.below(3))]
+    scale = dice.pick((1.0, 8.0, _SATURATING))
+    return Gates(
+        shape=(*leading, dice.size()),
+        dtype="float64" if dice.one_in(4) and abilities.float64 else "float32",
+        gradients=dice.subset(("grad_h", "grad_c")),
+        container=dice.pick(("array", "tensor", "tensor")),
+        seed=dice.seed(),
+        scales=dict.fromkeys(dice.subset(("preactivation", "c_prev")), scale),
+        prefer=preferences.chosen(dice.seed(), "lstm"),
+        views=dice.views(("preactivation", "c_prev", "grad_h", "grad_c")),
+    )

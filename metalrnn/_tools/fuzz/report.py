@@ -1,0 +1,47 @@
+"""What `metalrnn fuzz` prints."""
+
+from metalrnn._tools.fuzz.case import Call, Gates, Program
+from metalrnn._tools.fuzz.casefile import changed_fields
+from metalrnn._tools.fuzz.runner import Finding, Summary
+
+_KINDS = {"lstm": "LSTM", "gru": "GRU", "gates": "gates", "program": "tensor programs"}
+_SIZES = {"steps": "T", "batch": "B", "input_size": "I", "hidden_size": "H"}
+
+
+def summary(run: Summary) -> str:
+    calls = ", ".join(f"{run.calls[k]:,} {name}" for k, name in _KINDS.items() if run.calls[k])
+    ending = ", interrupted" if run.interrupted else ""
+    lines = []
+    if run.known_kernels:
+        lines.append("Launches of each kernel:")
+        lines += [f"{count:>11,}  {name}" for name, count in sorted(run.kernels.items())]
+        if run.unreached:
+            lines += ["Never reached:", *(f"{0:>11}  {name}" for name in run.unreached)]
+        known = len(run.known_kernels)
+        lines.append(f"Reached {known - len(run.unreached)} of {known} kernels.")
+    lines.append(
+        f"{run.cases:,} cases in {run.seconds:.1f} s{ending}; {run.sequences:,} sequences."
+    )
+    lines.append(f"Calls: {calls or 'none'}.")
+    if run.skipped:
+        lines.append(f"Of those, {run.skipped.total():,} were skipped, since the target lacks:")
+        lines += [f"{count:>11,}  {option}" for option, count in run.skipped.most_common()]
+    return "\n".join(lines)
+
+
+def finding(found: Finding) -> str:
+    lines = [f"\nFINDING: {found.problem}", *filter(None, [found.remark])]
+    for index, call in enumerate(found.case):
+        mark = " <- fails" if len(found.case) > 1 and index == found.problem.call else ""
+        lines.append(f"Call {index + 1}: {_describe(call)}{mark}")
+    return "\n".join(lines)
+
+
+def _describe(call: Call) -> str:
+    if isinstance(call, Program):
+        return "tensor program: " + ", ".join(step.op for step in call.steps)
+    sizes = (
+        [] if isinstance(call, Gates) else [f"{s}={getattr(call, n)}" for n, s in _SIZES.items()]
+    )
+    others = {k: v for k, v in changed_fields(call).items() if k not in ("kind", *_SIZES)}
+    return f"{_KINDS[call.kind]} " + ", ".join([*sizes, *(f"{k}={v!r}" for k, v in others.items())])

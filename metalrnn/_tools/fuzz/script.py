@@ -1,0 +1,116 @@
+"""Writes a finding as a program that needs neither the case file nor the fuzzer."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from metalrnn._tools.fuzz import arrays
+from metalrnn._tools.fuzz.case import Call, Gates, Program, Recurrent
+from metalrnn._tools.fuzz.check_program import MISSING_CHECK
+from metalrnn._tools.fuzz.check_recurrent import ONE_MASK
+from metalrnn._tools.fuzz.compare import Problem
+from metalrnn._tools.fuzz.runner import Finding
+from metalrnn._tools.fuzz.script_calls import (
+    ArrayWriter,
+    Lines,
+    TorchWriter,
+    gates_lines,
+    program_lines,
+)
+from metalrnn._tools.fuzz.spelling import Source
+from metalrnn._tools.fuzz.targets import Abilities, Interface, Target
+
+# What a script may use, each after those that use it.
+_HELPERS = (
+    *(arrays.contents, arrays.as_tensor, arrays.bounded, arrays.bounded_rows),
+    *(arrays.layout_of, arrays.disguise, arrays.integers, arrays.uniform),
+)
+_IMPORTS = {
+    "hashlib.": "import hashlib",
+    "math.": "import math",
+    "np.": "import numpy as np",
+    "torch.": "import torch",
+    "preferring(": "from metalrnn.backend.preference import preferring",
+}
+_TO_TORCH = """def tensor(data):
+    storage, *layout = layout_of(data if min(data.strides) >= 0 else data.copy())
+    return torch.tensor(storage, device=device).as_strided(*layout)
+"""
+
+
+def reproduction(
+    finding: Finding, target: Target, abilities: Abilities, interface: Interface
+) -> str:
+    """It ends in the assertion that fails, unless the target raises, crashes or hangs first."""
+    module, _, name = (target.source or "").partition(":")
+    if target.source is None:
+        module, factory, device = "metalrnn as mr", "mr.{}", abilities.device
+    elif module == "torch":
+        factory, device = "torch.nn.{}", name
+    else:
+        factory, device = f"{module}.{name}", None
+    factories = {cell: factory.format(cell.upper()) for cell in ("lstm", "gru")}
+    writer = ArrayWriter(factories, device)
+    if interface.uses_torch:
+        writer = TorchWriter(factories, device, interface.packs)
+
+    body = "\n".join(_case(finding, writer, abilities.device)) + "\n"
+    if re.search(r"(?<![.\w])tensor\(", body):
+        body = f"{_TO_TORCH}\n{body}"
+    for helper in _HELPERS:
+        if re.search(rf"\b{helper.__name__}\(", body):
+            body = f"{_without_annotations(helper)}\n{body}"
+    imports = [line for use, line in _IMPORTS.items() if use in body]
+    return "\n".join([*dict.fromkeys([*imports, f"import {module}"]), "", body])
+
+
+def _case(finding: Finding, writer: ArrayWriter, device: str | None) -> Iterator[str]:
+    """In the order of `Checker`: a late backward pass follows the next call's forward pass."""
+    case, problem = finding.case, finding.problem
+    waiting: list[str] = []
+    for index, call in enumerate(case):
+        is_late = False
+        if isinstance(call, Program):
+            lines = program_lines(call, device)
+        elif isinstance(call, Gates):
+            lines = gates_lines(call, device)
+        else:
+            is_late = call.late_backward and device is not None and index + 1 < len(case)
+            lines = writer.lines(call, f"_{index + 1}" if is_late else "")
+        if problem.kind == "wrong" and index == problem.call:
+            lines = _with_assertion(lines, problem, call, writer)
+        now = lines.forward + waiting + ([] if is_late else lines.backward)
+        waiting = lines.backward if is_late else []
+        if call.prefer:
+            now = [f"with {Source('preferring')(*call.prefer)}:", *(f"    {s}" for s in now)]
+        yield from ["", *now] if index else now
+
+
+def _with_assertion(lines: Lines, problem: Problem, call: Call, writer: ArrayWriter) -> Lines:
+    raw = problem.output.removeprefix("input ")
+    if problem.likely == MISSING_CHECK:
+        *before, last = lines.forward[: int(raw.removeprefix("t")) + 1]
+        attempt = [f"    {last}", "    np.asarray(t0)  # the error may wait for a read"]
+        failure = f"    raise AssertionError('{problem.claim} was not raised')"
+        return Lines(
+            [*before, "try:", *attempt, failure, f"except {problem.claim}:", "    pass"], []
+        )
+
+    if isinstance(call, Recurrent) and problem.output.startswith("grad_"):
+        raw = writer.gradient(raw.removeprefix("grad_"))
+    check = [f"assert {problem.claim.format(raw=raw, got='got')}"]
+    if "{got}" in problem.claim:
+        check.insert(0, f"got = {writer.in_numpy(raw)}")
+    if problem.likely == ONE_MASK:
+        check.insert(0, f"again = lambda: {lines.unseeded}")
+    if lines.backward and raw not in ("y", "h", "c"):
+        return lines._replace(backward=lines.backward + check)
+    return lines._replace(forward=lines.forward + check)
+
+
+def _without_annotations(function: Any) -> str:
+    signature = inspect.signature(function)
+    plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    body = inspect.getsource(function).partition('"""\n')[2]
+    return f"def {function.__name__}{inspect.Signature(plain)}:\n{body}"

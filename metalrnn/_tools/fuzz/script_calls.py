@@ -1,0 +1,215 @@
+"""The lines of a reproduction that make each kind of call."""
+
+import math
+from typing import Any, NamedTuple
+
+from metalrnn._tools.fuzz import arguments, arrays, operations
+from metalrnn._tools.fuzz.arguments import Recipe
+from metalrnn._tools.fuzz.case import Gates, Program, Recurrent, Step
+from metalrnn._tools.fuzz.check_recurrent import module_key
+from metalrnn._tools.fuzz.spelling import Source, spell, spell_index
+
+_LONGEST_LITERAL = 24  # elements; a larger array is spelled as the call that makes it
+_MR = Source("mr")
+
+
+class Lines(NamedTuple):
+    forward: list[str]
+    backward: list[str]
+    unseeded: str = ""  # an expression for y from one more training call
+
+
+def program_lines(call: Program, device: str | None) -> Lines:
+    return Lines([_step(f"t{number}", step, device) for number, step in enumerate(call.steps)], [])
+
+
+def gates_lines(call: Gates, device: str | None) -> Lines:
+    recipes = arguments.gate_inputs(call)
+    given = Source("preactivation"), Source("c_prev")
+    backward = _MR.lstm_gates_backward(*given, **_named(call.gradients), device=device)
+    lines = [*_arrays(recipes), *_contained(call, list(recipes), device)]
+    lines.append(f"h, c = {_MR.lstm_gates(*given, device=device)}")
+    return Lines([*lines, f"grad_preactivation, grad_c_prev = {backward}"], [])
+
+
+class ArrayWriter:
+    """Writes the recurrent calls of one case, for modules with metalrnn's interface."""
+
+    def __init__(self, factories: dict[str, str], device: str | None) -> None:
+        self._factories, self._device = factories, device
+        self._modules: dict[tuple[object, ...], str] = {}
+        self._loaded: dict[str, dict[str, Recipe]] = {}
+
+    def lines(self, call: Recurrent, suffix: str) -> Lines:
+        """`suffix` keeps what a late backward pass needs apart from the next call's names."""
+        lines = []
+        if (key := module_key(call)) not in self._modules:
+            self._modules[key] = f"rnn{len(self._modules) + 1}" if self._modules else "rnn"
+            lines.append(f"{self._modules[key]} = {self._construct(call)}")
+        rnn, weights = self._modules[key], arguments.weights(call)
+        if self._loaded.get(rnn) != weights:
+            self._loaded[rnn] = weights
+            items = (f"    {name!r}: {_expression(recipe)}," for name, recipe in weights.items())
+            lines += ["weights = {", *items, "}"]
+            lines += [line for n, r in weights.items() for line in _nans(f"weights[{n!r}]", r)]
+            lines += self._load(rnn)
+
+        recipes, controls = arguments.inputs(call), arguments.step_controls(call)
+        lines += _arrays(recipes)
+        for name, data in controls.items():
+            view = call.views.get(name)
+            lines.append(f"{name} = {Source('disguise')(data, *view) if view else spell(data)}")
+        passes = self._passes(call, Source(rnn), [*recipes, *controls], suffix)
+        return passes._replace(forward=lines + passes.forward)
+
+    def gradient(self, of: str) -> str:
+        return f"g.{of}" if of in ("x", "h0", "c0") else f"g.weights.get({of!r})"
+
+    def in_numpy(self, result: str) -> str:
+        return f"np.asarray({result})"
+
+    def _construct(self, call: Recurrent) -> Source:
+        return self._module(call, **({"dtype": call.dtype} if call.dtype != "float32" else {}))
+
+    def _module(self, call: Recurrent, **options: Any) -> Source:
+        options = (
+            call.changed_options() | options | ({"device": self._device} if self._device else {})
+        )
+        return Source(self._factories[call.kind])(call.input_size, call.hidden_size, **options)
+
+    def _load(self, rnn: str) -> list[str]:
+        return [f"{rnn}.load_state_dict(weights)"]
+
+    def _passes(self, call: Recurrent, rnn: Source, names: list[str], suffix: str) -> Lines:
+        lines = _contained(call, names, self._device)
+        given = [Source("x"), *_state(call)]
+        controls = _named([name for name in ("lengths", "resets") if name in names])
+        if call.mode == "inference":
+            return Lines([*lines, f"{_outputs(call)} = {rnn(*given, **controls)}"], [])
+        options: dict[str, Any] = {"training": False} if call.mode == "eval" else {}
+        options |= {"seed": call.dropout_seed} if call.drops else {}
+        forward = rnn.forward(*given, **controls, **options)
+        lines.append(f"{_outputs(call)}, tape{suffix} = {forward}")
+        lines += [f"{name}{suffix} = {name}" for name in call.gradients if suffix]
+        backward = rnn.backward(Source(f"tape{suffix}"), **_named(call.gradients, suffix))
+        return Lines(lines, [f"g = {backward}"], f"{rnn.forward(*given, **controls)}[0]")
+
+
+class TorchWriter(ArrayWriter):
+    """The same for modules with torch's interface."""
+
+    def __init__(self, factories: dict[str, str], device: str | None, packs: bool) -> None:
+        super().__init__(factories, device)
+        self._packs = packs
+
+    def gradient(self, of: str) -> str:
+        return f"{of}.grad" if of in ("x", "h0", "c0") else f"parameters[{of!r}].grad"
+
+    def in_numpy(self, result: str) -> str:
+        return f"{result}.detach().cpu().numpy()"
+
+    def _construct(self, call: Recurrent) -> Source:
+        return self._module(call).double() if call.dtype == "float64" else self._module(call)
+
+    def _load(self, rnn: str) -> list[str]:
+        return [
+            "with torch.no_grad():",
+            f"    for name, parameter in {rnn}.named_parameters():",
+            "        parameter.copy_(torch.tensor(weights[name.split('.')[-1]].copy()))",
+        ]
+
+    def _passes(self, call: Recurrent, rnn: Source, names: list[str], suffix: str) -> Lines:
+        is_inference = call.mode == "inference"
+        lines = [f"device = next({rnn}.parameters()).device"]
+        for name in names:
+            made = f"tensor({name})" if name in call.views else f"torch.tensor({name}).to(device)"
+            is_leaf = name in ("x", "h0", "c0") and not is_inference
+            lines.append(f"{name} = {made}.requires_grad_()" if is_leaf else f"{name} = {made}")
+        if call.drops:
+            lines.append(f"torch.manual_seed({call.dropout_seed})")
+        lines.append(f"{rnn}.train({call.mode == 'training'})")
+
+        x, tools = Source("x"), Source("torch.nn.utils.rnn")
+        controls = _named([name for name in ("lengths", "resets") if name in names])
+        packs = self._packs and "lengths" in controls
+        if packs:
+            lengths = controls.pop("lengths").tolist()
+            x = tools.pack_padded_sequence(x, lengths, call.batch_first, enforce_sorted=False)
+        forward = rnn(x, *_state(call), **controls)
+        statement = f"{_outputs(call)} = {forward}"
+        lines += ["with torch.no_grad():", f"    {statement}"] if is_inference else [statement]
+        if packs:
+            padded = tools.pad_packed_sequence(Source("y"), call.batch_first, 0.0, call.steps)
+            lines.append(f"y, _ = {padded}")
+
+        outputs = [Source(name.removeprefix("grad_")) for name in call.gradients]
+        backward = [
+            f"{rnn}.zero_grad()",
+            str(Source("torch.autograd.backward")(outputs, list(map(Source, call.gradients)))),
+            f"parameters = {{n.split('.')[-1]: p for n, p in {rnn}.named_parameters()}}",
+        ]
+        return Lines(lines, backward if outputs else [], f"{forward}[0].data.cpu()")
+
+
+def _step(name: str, step: Step, device: str | None) -> str:
+    operation, options = operations.OPERATIONS[step.op], step.options
+    inputs = [Source(f"t{number}") for number in step.inputs]
+    if step.op == "array":
+        is_short = math.prod(options["shape"]) <= _LONGEST_LITERAL
+        result = _MR.asarray(
+            (arrays.contents if is_short else Source("contents"))(**options), device
+        )
+    elif step.op == "full":
+        result = _MR.full(options["shape"], options["value"], dtype=options["dtype"], device=device)
+    else:
+        result = operation.call(_MR, *inputs, **options)
+    if operation.effect == "write":
+        return str(inputs[0] if result is None else result)
+    return f"{name} = {result}"
+
+
+def _contained(call: Recurrent | Gates, names: list[str], device: str | None) -> list[str]:
+    if call.container == "array" or device is None:
+        return []
+    lines = []
+    if isinstance(call, Recurrent) and call.container != "tensor":
+        size = call.batch if call.container == "bounded batch" else call.steps
+        lines.append(f"rows = bounded_rows({size}, {device!r})")
+    for name in names:
+        axis = arguments.bounded_axis(call, name) if isinstance(call, Recurrent) else None
+        if axis is not None:
+            lines.append(f"{name} = bounded({name}, {axis}, rows)")
+        else:
+            carry = "as_tensor" if name in call.views else "mr.asarray"
+            lines.append(f"{name} = {carry}({name}, {device!r})")
+    return lines
+
+
+def _named(names: list[str] | tuple[str, ...], suffix: str = "") -> dict[str, Source]:
+    return {name: Source(name + suffix) for name in names}
+
+
+def _state(call: Recurrent) -> list[Source]:
+    return [Source("(h0, c0)" if call.kind == "lstm" else "h0")] if call.state else []
+
+
+def _outputs(call: Recurrent) -> str:
+    return "y, (h, c)" if call.kind == "lstm" else "y, h"
+
+
+def _expression(recipe: Recipe) -> Source:
+    dtype = () if recipe.dtype == "float32" else (recipe.dtype,)
+    made = Source("uniform")(recipe.key, recipe.shape, recipe.scale, *dtype)
+    return Source("disguise")(made, *recipe.view) if recipe.view else made
+
+
+def _arrays(recipes: dict[str, Recipe]) -> list[str]:
+    lines = []
+    for name, recipe in recipes.items():
+        lines.append(f"{name} = {_expression(recipe)}")
+        lines += _nans(name, recipe)
+    return lines
+
+
+def _nans(name: str, recipe: Recipe) -> list[str]:
+    return [f"{name}[{spell_index(index)}] = np.nan" for index in recipe.nans]

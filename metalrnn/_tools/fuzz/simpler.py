@@ -1,0 +1,131 @@
+"""A case's simpler neighbours, the boldest first. They work on its fields, not on its draws."""
+
+from collections.abc import Iterator
+from dataclasses import MISSING, fields, replace
+from typing import Any
+
+from metalrnn._tools.fuzz import casefile, model, shapes
+from metalrnn._tools.fuzz.case import Call, Case, Gates, Program, Recurrent, Step
+from metalrnn._tools.fuzz.schema import Invalid
+
+_AXES = ("steps", "batch", "input_size", "hidden_size")
+_SMALL_SIZES = (1, 2, 3, 4)
+
+
+def simpler_cases(case: Case) -> Iterator[Case]:
+    if len(case) > 1:
+        yield from ((call,) for call in case)
+        yield from ((*case[:index], *case[index + 1 :]) for index in range(len(case)))
+    for index, call in enumerate(case):
+        for simpler in _simpler_calls(call):
+            if simpler != call and _is_valid(simpler):
+                yield (*case[:index], simpler, *case[index + 1 :])
+
+
+def _is_valid(call: Call) -> bool:
+    try:
+        return bool(casefile.loads(casefile.dumps((call,))))
+    except Invalid:
+        return False
+
+
+def _simpler_calls(call: Call) -> Iterator[Call]:
+    if isinstance(call, Recurrent):
+        yield from _smaller_recurrents(call)
+    yield replace(call, prefer=())
+    yield from _simpler_programs(call) if isinstance(call, Program) else _plainer(call)
+    for name in call.prefer:
+        yield replace(call, prefer=tuple(other for other in call.prefer if other != name))
+
+
+def _smaller_recurrents(call: Recurrent) -> Iterator[Recurrent]:
+    """Bold steps matter where each failure costs a new process."""
+    sizes = {axis: getattr(call, axis) for axis in _AXES}
+    yield Recurrent(call.kind)
+    yield Recurrent(
+        call.kind, **sizes, **call.constructor(), mode=call.mode, gradients=call.gradients
+    )
+    for most in _SMALL_SIZES:
+        yield _cut(call, {axis: min(size, most) for axis, size in sizes.items()})
+    for axis, size in sizes.items():
+        for smaller in (*_SMALL_SIZES, size // 2, size * 3 // 4, size - 1):
+            if 0 < smaller < size:
+                yield _cut(call, {axis: smaller})
+
+
+def _cut(call: Recurrent, sizes: dict[str, Any]) -> Recurrent:
+    call = replace(call, **sizes)
+    T, B = call.steps, call.batch
+    return replace(
+        call,
+        proj_size=min(call.proj_size, call.hidden_size - 1),
+        lengths=call.lengths and tuple(min(length, T) for length in call.lengths[:B]),
+        resets=call.resets and tuple((t, b) for t, b in call.resets if t < T and b < B),
+    )
+
+
+def _plainer(call: Recurrent | Gates) -> Iterator[Call]:
+    for field in fields(call):
+        if field.name not in ("kind", *_AXES):
+            default: Any = {} if field.default is MISSING else field.default
+            yield replace(call, **{field.name: default})
+    for name in call.gradients:
+        yield replace(call, gradients=tuple(other for other in call.gradients if other != name))
+    for name in call.views:
+        yield replace(call, views={k: v for k, v in call.views.items() if k != name})
+    for name in call.scales:
+        yield replace(call, scales={k: v for k, v in call.scales.items() if k != name})
+
+
+def _simpler_programs(program: Program) -> Iterator[Program]:
+    steps = program.steps
+    for count in range(1, len(steps)):
+        yield replace(program, steps=steps[:count])
+    values = dict(enumerate(model.values(program)))
+    dtypes = {number: str(getattr(value.data, "dtype", "")) for number, value in values.items()}
+    for number in reversed(range(len(steps))):
+        is_used = any(number in step.inputs for step in steps)
+        heirs = [n for n in steps[number].inputs if dtypes.get(n) == dtypes.get(number)]
+        for heir in heirs if is_used else [number]:
+            yield replace(program, steps=_without(steps, number, heir))
+    for number, value in values.items():
+        if steps[number].inputs and dtypes[number] and shapes.is_static(value.shape):
+            fresh = _fresh(steps[steps[number].inputs[0]], value.shape, dtypes[number])
+            yield replace(program, steps=(*steps[:number], fresh, *steps[number + 1 :]))
+    sizes = {size for step in steps for size in step.options.get("shape", ())}
+    for size in sizes:
+        for smaller in _SMALL_SIZES[: max(size - 1, 0)]:
+            # The array behind a slice is a little larger than the slice's partners.
+            together = {other: other - size + smaller for other in sizes if other >= size}
+            for changes in ({size: smaller}, together):
+                resized = tuple(_resized(step, changes) for step in steps)
+                yield replace(program, steps=resized)
+                yield replace(program, steps=tuple(map(_near_the_start, resized)))
+
+
+def _without(steps: tuple[Step, ...], number: int, heir: int) -> tuple[Step, ...]:
+    """Those that used the step's result get the heir's."""
+    return tuple(
+        replace(step, inputs=tuple(heir if n == number else n - (n > number) for n in step.inputs))
+        for step in (*steps[:number], *steps[number + 1 :])
+    )
+
+
+def _fresh(source: Step, shape: shapes.Shape, dtype: str) -> Step:
+    """An array to stand for a step's result, with values like those of the step's input."""
+    contents = source.options if source.op == "array" else {}
+    return Step("array", (), contents | {"shape": shape, "dtype": dtype})
+
+
+def _resized(step: Step, changes: dict[int, int]) -> Step:
+    if "shape" not in step.options:
+        return step
+    shape = tuple(changes.get(size, size) for size in step.options["shape"])
+    return replace(step, options=step.options | {"shape": shape})
+
+
+def _near_the_start(step: Step) -> Step:
+    """Indices that still fit when their axis has shrunk."""
+    if "whole" not in step.options or step.options.get("dtype") not in ("int32", "int64"):
+        return step
+    return replace(step, options=step.options | {"whole": (0, 0)})

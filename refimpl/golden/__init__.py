@@ -1,0 +1,1 @@
+"""The golden reference: plain float64 loops that read like the equations."""

@@ -1,0 +1,1 @@
+"""Each cell's equations on vectors, one file a cell."""

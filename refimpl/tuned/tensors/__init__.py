@@ -1,0 +1,1 @@
+"""The kernels behind `mr.Tensor`, and the LSTM's gates alone."""

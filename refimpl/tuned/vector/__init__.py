@@ -1,0 +1,1 @@
+"""Vector routines: Python expressions that emit LLVM vector code."""

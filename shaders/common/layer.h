@@ -1,0 +1,65 @@
+// What the kernels of a recurrent layer share. Letters are those of backend/protocol.py.
+//
+// Each hidden unit has four slots, which lie side by side as a float4: the cell's header says what
+// is in them. Step s of the reverse direction is at time t = T - 1 - s. An array whose offset is
+// negative was not given.
+#include "common/range.h"
+#include "products/matrix.h"
+
+struct Sizes {
+    uint T, B, I, H, P, D, G;
+    uint projects;            // 1 with a projection, else 0
+    uint padded_H, padded_P;  // as in the packed weights
+};
+
+// `saved` starts with the slots, (T, B, D, H, 4). These are the offsets of its other planes.
+struct Planes {
+    int memory;       // (T, B, D, H): the c that entered each step; for a GRU, the next plane
+    int h;            // (T, B, D, P): the h that entered each step
+    int unprojected;  // (T, B, D, H): each step's output before the projection
+};
+
+struct Boundaries {
+    int lengths;
+    View2 resets;
+};
+
+// One row of the batch in one direction.
+struct Sequence {
+    uint b, d, length;
+    uint resets_end;  // resets count at the times before this one
+};
+
+inline Sequence sequence_of(Sizes n, Boundaries bounds, device const int* lengths, uint b, uint d) {
+    const uint length = bounds.lengths < 0 ? n.T : clamp(lengths[bounds.lengths + b], 0, int(n.T));
+    return Sequence{b, d, length, bounds.resets.offset < 0 ? 0 : length};
+}
+
+inline uint time_of(Sizes n, uint d, uint step) { return d == 0 ? step : n.T - 1 - step; }
+
+// Not 0 if the step at time t starts from a zero state. The reverse direction comes from t + 1.
+// It is no bool, as making one would wait for the load.
+inline uint is_reset(Sequence q, Boundaries bounds, device const uchar* resets, uint t) {
+    return t + q.d < q.resets_end ? resets[address_of(bounds.resets, t + q.d, q.b)] : 0;
+}
+
+// The row of a (T, B, D, size) array, and that of a (D, B, size) state.
+inline uint step_row(Sizes n, Sequence q, uint t) { return (t * n.B + q.b) * n.D + q.d; }
+
+inline uint state_row(Sizes n, Sequence q) { return q.d * n.B + q.b; }
+
+// An element of an array that counts as zero if it was not given.
+inline float or_zero(device const float* data, View3 view, uint i, uint j, uint k) {
+    return view.offset < 0 ? 0.0f : data[address_of(view, i, j, k)];
+}
+
+// A (G*H, columns) weight as (4H, columns), by unit and slot. A GRU's leaves the slot `gap` zero.
+inline Matrix by_slot(Sizes n, device const float* weight, int offset, uint columns, uint gap) {
+    const View3 view = {offset, {int(columns), int(n.H * columns), 1}};
+    Matrix m = strided_matrix(weight, view, n.H, 4, columns);
+    if (n.G == 3) m.gap = gap;
+    return m;
+}
+
+// A GRU's slots are (r, z, n, n's recurrent half): these are the ones that each weight leaves out.
+enum { INPUT_GAP = 3, RECURRENT_GAP = 2 };

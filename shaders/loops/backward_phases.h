@@ -1,0 +1,115 @@
+// The phases of the portable backward loops. The state's gradient stays in device memory, in the
+// outputs that it ends in, so any size works.
+//
+// A step's first phase brings the gradient through W_hh from the step that was undone before it.
+// A second takes it through the projection, if there is one. A last phase completes grad_h0.
+#include "loops/backward.h"
+#include "loops/phases.h"
+
+struct Arrays {
+    device const float* saved;
+    device const uchar* resets;
+    device const float* grad_y;
+    device const float* grad_h_n;
+    device const float* grad_c_n;
+    device float* grad_h0;
+    device float* grad_c0;
+    device float4* grads;
+};
+
+// In `grads`, after the slots' gradients: that of each step's projected h, (T, B, D, padded_P).
+inline uint projected_at(Sizes n, uint row) { return n.T * n.B * n.D * 4 * n.H + row * n.padded_P; }
+
+// What an element reads in a phase, apart from the product. So it can be loaded before that.
+struct Inputs {
+    float4 gates;
+    float memory, grad_y;
+    State grad;
+    uint reset, later_reset;
+};
+
+inline uint elements_of(Sizes n, Phase phase) { return phase.projecting ? n.H : n.P; }
+
+inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, Phase phase, uint j) {
+    const Sizes n = p.n;
+    const uint done = phase.steps_before, t = time_undone(n, q.d, done), row = state_row(n, q);
+    Inputs in = {float4(0.0f), 0.0f, 0.0f, {0.0f, 0.0f}, 0, 0};
+    if (!phase.projecting) {
+        in.grad.h = done == 0 ? or_zero(a.grad_h_n, p.grad_h_n, q.d, q.b, j)
+                              : a.grad_h0[p.grad_h0 + row * n.P + j];
+        if (done < n.T) in.grad_y = or_zero(a.grad_y, p.grad_y, t, q.b, q.d * n.P + j);
+        const uint later = time_undone(n, q.d, done - 1);
+        if (done > 0) in.later_reset = is_reset(q, p.bounds, a.resets, later);
+    }
+    if (done < n.T && (phase.projecting || !n.projects)) {
+        const uint at = step_row(n, q, t) * n.H + j;
+        in.gates = ((device const float4*)a.saved)[at];
+        in.memory = a.saved[p.saved.memory + at];
+        if (HAS_C) {
+            in.grad.c = done == 0 ? or_zero(a.grad_c_n, p.grad_c_n, q.d, q.b, j)
+                                  : a.grad_c0[p.grad_c0 + row * n.H + j];
+        }
+        in.reset = is_reset(q, p.bounds, a.resets, t);
+    }
+    return in;
+}
+
+// Takes `dh`, the gradient of unit j's output, through the cell. Returns what reaches h directly.
+inline float undo_unit(constant Params& p, Arrays a, Sequence q, uint t, uint j, Inputs in,
+                       float dh) {
+    const Sizes n = p.n;
+    State grad = {dh, in.grad.c};
+    float4 grad_slots = float4(0.0f);
+    if (t < q.length) grad_slots = cell_backward(in.gates, in.memory, grad);
+    if (in.reset) grad = State{0.0f, 0.0f};
+    a.grads[step_row(n, q, t) * n.H + j] = grad_slots;
+    if (HAS_C) a.grad_c0[p.grad_c0 + state_row(n, q) * n.H + j] = grad.c;
+    return grad.h;
+}
+
+// Completes the gradient of element k of a step's h with `recurrent`, and takes it on.
+inline void undo_h(constant Params& p, Arrays a, Sequence q, uint done, uint k, Inputs in,
+                   float recurrent) {
+    const Sizes n = p.n;
+    float dh = in.grad.h;
+    if (done > 0 && time_undone(n, q.d, done - 1) < q.length && !in.later_reset) dh += recurrent;
+    if (done < n.T) {
+        const uint t = time_undone(n, q.d, done);
+        const bool active = t < q.length;
+        if (active) dh += in.grad_y;
+        if (n.projects) {
+            device float* projected = (device float*)a.grads + projected_at(n, step_row(n, q, t));
+            projected[k] = active ? dh : 0.0f;
+            // The vector is read in whole quads, so zeros follow it.
+            for (uint pad = n.P; k == 0 && pad % 4 != 0; pad++) projected[pad] = 0.0f;
+            if (active) dh = 0.0f;
+        } else {
+            dh = undo_unit(p, a, q, t, k, in, dh);
+        }
+    }
+    a.grad_h0[p.grad_h0 + state_row(n, q) * n.P + k] = dh;
+}
+
+// Takes on `sum`, element j of the phase's product.
+inline void undo_element(constant Params& p, Arrays a, Sequence q, Phase phase, uint j, Inputs in,
+                         float sum) {
+    if (phase.projecting) {
+        undo_unit(p, a, q, time_undone(p.n, q.d, phase.steps_before), j, in, sum);
+    } else {
+        undo_h(p, a, q, phase.steps_before, j, in, sum);
+    }
+}
+
+inline Product product_of(Sizes n, Tile tile, Phase phase, device const float4* grads,
+                          device const float4* packed) {
+    const uint done = phase.steps_before;
+    const uint t = time_undone(n, tile.d, phase.projecting || done == 0 ? done : done - 1);
+    const uint row = (t * n.B + tile.first_row) * n.D + tile.d;
+    if (phase.projecting) {
+        return Product{grads + projected_at(n, row) / 4, n.D * n.padded_P / 4,
+                       packed + packed_hr(n, tile.d), n.padded_H / 4,
+                       ceil_div(n.P, 4), ceil_div(n.H, 4)};
+    }
+    return Product{grads + row * n.H, n.D * n.H, packed + packed_hh(n, tile.d), n.padded_P / 4,
+                   done == 0 ? 0 : n.H, ceil_div(n.P, 4)};
+}

@@ -1,0 +1,42 @@
+// One phase of the portable backward time loop, spread over the whole GPU.
+#include "common/launch.h"
+#include "loops/backward_phases.h"
+#include "loops/spread.h"
+
+[[max_total_threads_per_threadgroup(MR_THREADS)]]
+kernel void backward_spread(constant Params& p [[buffer(0)]],
+                            device uint* stamps [[buffer(1)]],
+                            device const float4* packed [[buffer(2)]],
+                            device const float* saved [[buffer(3)]],
+                            device const int* lengths [[buffer(4)]],     // (B,)
+                            device const uchar* resets [[buffer(5)]],    // (T, B)
+                            device const float* grad_y [[buffer(6)]],    // (T, B, D*P)
+                            device const float* grad_h_n [[buffer(7)]],  // (D, B, P)
+                            device const float* grad_c_n [[buffer(8)]],  // (D, B, H)
+                            device float* grad_h0 [[buffer(9)]],         // (D, B, P)
+                            device float* grad_c0 [[buffer(10)]],        // (D, B, H)
+                            device float4* grads [[buffer(11)]],  // (T, B, D, H): of the slots
+                            uint tid [[thread_position_in_threadgroup]],
+                            uint group [[threadgroup_position_in_grid]],
+                            uint threads [[threads_per_threadgroup]]) {
+    threadgroup float4 partial[PARTS * RESULTS];
+    if (!begin_group(stamps, group, tid, threads)) return;
+    const Sizes n = p.n;
+    const Arrays a = {saved, resets, grad_y, grad_h_n, grad_c_n, grad_h0, grad_c0, grads};
+    const Tile tile = tile_of(n, p.range.first_group + group, p.slices, TILE_ROWS);
+    const Phase phase = phase_of(n, p.range.first);
+
+    // After the product, a thread takes on one element of one row.
+    const uint across = 4 * MR_ACROSS, r = tid / across, j = tile.slice * across + tid % across;
+    const bool has_result = r < tile.rows && j < elements_of(n, phase);
+    const uint b = tile.first_row + min(r, tile.rows - 1);
+    const Sequence q = sequence_of(n, p.bounds, lengths, b, tile.d);
+    Inputs inputs;
+    if (has_result) inputs = load_inputs(p, a, q, phase, j);
+    multiply_tile(tile, product_of(n, tile, phase, grads, packed), partial, tid);
+    if (has_result) {
+        const float sum = tile_result((threadgroup const float*)partial, tid);
+        undo_element(p, a, q, phase, j, inputs, sum);
+    }
+    finish_group(stamps, group, tid);
+}

@@ -1,0 +1,112 @@
+// The phases of the portable forward loops. The state stays in device memory, so any size works.
+//
+// Trip 0 takes in the initial state. Then each step has a phase for the cell, and another for the
+// projection if there is one.
+#include "loops/forward.h"
+#include "loops/phases.h"
+
+struct Arrays {
+    device const uchar* resets;
+    device float4* slots;
+    device float* y;
+    device float* h_n;
+    device float* c_n;
+    device float* vectors;
+};
+
+// In `vectors`: the h that enters a step, and the cell's output on its way to the projection.
+// Steps take two copies of h in turn, since other threads still read one while the next is written.
+inline uint h_at(Sizes n, uint row, uint step) { return (step % 2 * n.D * n.B + row) * n.padded_P; }
+
+inline uint unprojected_at(Sizes n, uint row) {
+    return 2 * n.D * n.B * n.padded_P + row * n.padded_H;
+}
+
+inline void take_initial_state(constant Params& p, Arrays a, Tile tile, device const float* h0,
+                               device const float* c0, uint tid) {
+    const Sizes n = p.n;
+    for (uint b = tile.first_row; b < tile.first_row + tile.rows; b++) {
+        const uint row = tile.d * n.B + b;
+        for (uint j = tile.slice * MR_THREADS + tid; j < n.H + 3; j += tile.slices * MR_THREADS) {
+            if (HAS_C && j < n.H) a.c_n[p.c_n + row * n.H + j] = or_zero(c0, p.c0, tile.d, b, j);
+            // Vectors are read in whole quads, so zeros follow them.
+            if (j < n.padded_P) {
+                a.vectors[h_at(n, row, 0) + j] = j < n.P ? or_zero(h0, p.h0, tile.d, b, j) : 0.0f;
+                a.vectors[h_at(n, row, 1) + j] = 0.0f;
+            }
+            if (n.projects && j < n.padded_H) a.vectors[unprojected_at(n, row) + j] = 0.0f;
+        }
+    }
+}
+
+// Hands on element k of a step's new h. In the padding the `old` one stays.
+inline void emit(constant Params& p, Arrays a, Sequence q, uint step, uint reset, uint k, float old,
+                 float h) {
+    const Sizes n = p.n;
+    const uint t = time_of(n, q.d, step), row = state_row(n, q), at = step_row(n, q, t) * n.P + k;
+    const float next = t < q.length ? h : old;
+    a.vectors[h_at(n, row, step + 1) + k] = next;
+    a.y[p.y + at] = t < q.length ? h : 0.0f;
+    if (step == n.T - 1) a.h_n[p.h_n + row * n.P + k] = next;
+    if (p.saved.h >= 0) ((device float*)a.slots)[p.saved.h + at] = reset ? 0.0f : old;
+}
+
+inline void emit_projected(constant Params& p, Arrays a, Sequence q, uint step, uint k, float h) {
+    const Sizes n = p.n;
+    if (k >= n.P) return;
+    const uint reset = is_reset(q, p.bounds, a.resets, time_of(n, q.d, step));
+    emit(p, a, q, step, reset, k, a.vectors[h_at(n, state_row(n, q), step) + k], h);
+}
+
+// What a unit reads for a step, apart from the product. So it can be loaded before that.
+struct Inputs {
+    float4 slots;
+    State state;
+    uint reset;
+};
+
+inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, uint step, uint j) {
+    const Sizes n = p.n;
+    const uint t = time_of(n, q.d, step), row = state_row(n, q);
+    const State state = {n.projects ? 0.0f : a.vectors[h_at(n, row, step) + j],
+                         HAS_C ? a.c_n[p.c_n + row * n.H + j] : 0.0f};
+    return Inputs{a.slots[slots_at(p, q, t, j)], state, is_reset(q, p.bounds, a.resets, t)};
+}
+
+inline void update_unit(constant Params& p, Arrays a, Sequence q, uint step, uint j, Inputs inputs,
+                        float4 recurrent) {
+    const Sizes n = p.n;
+    const uint t = time_of(n, q.d, step), row = state_row(n, q), at = slots_at(p, q, t, j);
+    State state = inputs.state;
+    if (inputs.reset) {
+        state = State{0.0f, 0.0f};
+        recurrent = float4(0.0f);
+    }
+    const float entering_c = state.c;
+    const float4 gates = cell_forward(inputs.slots, recurrent, state);
+    if (HAS_C && t < q.length) a.c_n[p.c_n + row * n.H + j] = state.c;
+    if (p.saved.h >= 0) {
+        device float* saved = (device float*)a.slots;
+        a.slots[at] = gates;
+        if (HAS_C) saved[p.saved.memory + at] = entering_c;
+        if (n.projects) saved[p.saved.unprojected + at] = state.h;
+    }
+    if (n.projects) {
+        a.vectors[unprojected_at(n, row) + j] = state.h;
+    } else {
+        emit(p, a, q, step, inputs.reset, j, inputs.state.h, state.h);
+    }
+}
+
+inline Product product_of(Sizes n, Tile tile, Phase phase, device const float* vectors,
+                          device const float4* packed) {
+    const uint row = tile.d * n.B + tile.first_row;
+    if (phase.projecting) {
+        return Product{(device const float4*)(vectors + unprojected_at(n, row)), n.padded_H / 4,
+                       packed + packed_hr(n, tile.d), n.padded_P / 4,
+                       ceil_div(n.H, 4), ceil_div(n.P, 4)};
+    }
+    return Product{(device const float4*)(vectors + h_at(n, row, phase.steps_before)),
+                   n.padded_P / 4, packed + packed_hh(n, tile.d), n.padded_H,
+                   ceil_div(n.P, 4), n.H};
+}

@@ -1,0 +1,85 @@
+// The forward time loop with the weights and the state in registers: one barrier a step.
+#include "common/launch.h"
+#include "loops/forward.h"
+#include "loops/resident.h"
+
+[[max_total_threads_per_threadgroup(MR_THREADS)]]
+kernel void forward_resident(constant Params& p [[buffer(0)]],
+                             device uint* stamps [[buffer(1)]],
+                             device const float4* packed [[buffer(2)]],
+                             device float4* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
+                             device const int* lengths [[buffer(4)]],   // (B,)
+                             device const uchar* resets [[buffer(5)]],  // (T, B)
+                             device const float* h0 [[buffer(6)]],      // (D, B, H)
+                             device const float* c0 [[buffer(7)]],
+                             device float* y [[buffer(8)]],    // (T, B, D, H)
+                             device float* h_n [[buffer(9)]],  // (D, B, H), also between launches
+                             device float* c_n [[buffer(10)]],
+                             uint tid [[thread_position_in_threadgroup]],
+                             uint group [[threadgroup_position_in_grid]],
+                             uint threads [[threads_per_threadgroup]]) {
+    // Steps take the two in turn, so that none is written while a slower thread still reads it.
+    threadgroup float4 vectors[2][MR_SIZE / 4];
+    if (!begin_group(stamps, group, tid, threads)) return;
+    const Sizes n = p.n;
+    const uint index = p.range.first_group + group, j = tid / MR_LANES;
+    const Sequence q = sequence_of(n, p.bounds, lengths, index / n.D, index % n.D);
+    const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
+    Weights<MR_LANES> weights;
+    weights.load(packed + packed_hh(n, q.d), ceil_div(n.H, 4), n.H, tid);
+
+    const uint state_at = state_row(n, q) * n.H + j;
+    const bool fresh = p.range.first == 0;
+    State state = {0.0f, 0.0f};
+    if (owns) {
+        state.h = fresh ? or_zero(h0, p.h0, q.d, q.b, j) : h_n[p.h_n + state_at];
+        if (HAS_C) state.c = fresh ? or_zero(c0, p.c0, q.d, q.b, j) : c_n[p.c_n + state_at];
+    }
+
+    // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
+    uint t = time_of(n, q.d, p.range.first), left = p.range.last - p.range.first;
+    uint at = slots_at(p, q, t, j), y_at = p.y + step_row(n, q, t) * n.H + j;
+    const uint onward = q.d == 0 ? 1 : -1, stride = onward * n.B * n.D * n.H;
+    float4 inputs[MR_AHEAD];
+    uint reset[MR_AHEAD];
+#pragma unroll
+    for (uint i = 0; i < MR_AHEAD; i++) {
+        inputs[i] = owns && i < left ? slots[at + i * stride] : float4(0.0f);
+        reset[i] = is_reset(q, p.bounds, resets, t + i * onward);
+    }
+
+    for (uint side = 0; left > 0;) {
+#pragma unroll
+        for (uint i = 0; i < MR_AHEAD; i++) {
+            if (left == 0) break;
+            if (reset[i]) state = State{0.0f, 0.0f};
+            if (leads) ((threadgroup float*)vectors[side])[j] = state.h;
+            threadgroup_barrier(mem_flags::mem_threadgroup);
+
+            const float4 part = weights.times(vectors[side], t, tid);
+            const float4 recurrent =
+                float4(unit_sum(part.x), unit_sum(part.y), unit_sum(part.z), unit_sum(part.w));
+            const State old = state;
+            const float4 gates = cell_forward(inputs[i], recurrent, state);
+            const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
+            if (owns && left > MR_AHEAD) inputs[i] = slots[at + MR_AHEAD * stride];
+            reset[i] = is_reset(q, p.bounds, resets, t + MR_AHEAD * onward);
+
+            if (owns) y[y_at] = active ? state.h : 0.0f;
+            if (saves) slots[at] = gates;
+            if (saves) ((device float*)slots)[p.saved.h + at] = old.h;
+            if (saves && HAS_C) ((device float*)slots)[p.saved.memory + at] = old.c;
+            if (!active) state = old;
+            t += onward;
+            at += stride;
+            y_at += stride;
+            side ^= 1;
+            left--;
+        }
+    }
+    if (owns) {
+        h_n[p.h_n + state_at] = state.h;
+        if (HAS_C) c_n[p.c_n + state_at] = state.c;
+    }
+    finish_group(stamps, group, tid);
+}

@@ -1,0 +1,32 @@
+// What the portable time loops share. A step has one phase, or two with a projection: each
+// multiplies some rows' vectors by a packed matrix, and needs all of the phase before it.
+#include "common/layer.h"
+
+// A group's rows of the batch. `slices` groups share their columns.
+struct Tile {
+    uint slice, slices, d, first_row, rows;
+};
+
+inline Tile tile_of(Sizes n, uint group, uint slices, uint rows) {
+    const uint first_row = group / slices / n.D * rows;
+    return Tile{group % slices, slices, group / slices % n.D, first_row,
+                min(n.B - first_row, rows)};
+}
+
+struct Phase {
+    uint steps_before;
+    bool projecting;
+};
+
+inline Phase phase_of(Sizes n, uint index) {
+    return Phase{index >> n.projects, (index & n.projects) != 0};
+}
+
+// All sizes are in quads.
+struct Product {
+    device const float4* vectors;  // (rows, depth), `vector_pitch` apart
+    uint vector_pitch;
+    device const float4* matrix;   // (4 depth, width), `matrix_pitch` apart
+    uint matrix_pitch;
+    uint depth, width;
+};

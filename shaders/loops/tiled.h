@@ -1,0 +1,58 @@
+// The product in a step of the tiled time loops: MR_ROWS row vectors times a packed matrix, so that
+// each weight that is loaded serves them all. It takes any size, and no SIMD-group function.
+//
+// A group takes a band of the matrix's columns at a time. Each thread sums one quad of columns over
+// a part of the depth, and the parts meet in threadgroup memory.
+#include "loops/phases.h"
+
+struct Band {
+    uint first, quads, parts;
+};
+
+inline Band first_band(Product product) {
+    const uint quads = ceil_div(product.width, ceil_div(product.width, MR_THREADS));
+    return Band{0, quads, min(MR_THREADS / quads, product.depth)};
+}
+
+// Fills `partial`, (MR_ROWS, parts, quads), and waits until the whole group has.
+inline void multiply_band(Tile tile, Product product, Band band, threadgroup float4* partial,
+                          uint tid) {
+    const uint quad = band.first + tid % band.quads, part = tid / band.quads;
+    if (quad < product.width && part < band.parts) {
+        float4 sums[MR_ROWS];
+#pragma unroll
+        for (uint r = 0; r < MR_ROWS; r++) sums[r] = float4(0.0f);
+        // With the trips counted beforehand, the compiler can start several trips' loads at once.
+        const uint pitch = product.matrix_pitch, trips = ceil_div(product.depth - part, band.parts);
+#if MR_ROWS > 4  // two trips would take so many registers that only one group fits a core
+#pragma unroll 1
+#else
+#pragma unroll 2
+#endif
+        for (uint trip = 0; trip < trips; trip++) {
+            const uint k = trip * band.parts + part;
+            device const float4* w = product.matrix + (4 * k * pitch + quad);
+            const float4 w0 = w[0], w1 = w[pitch], w2 = w[2 * pitch], w3 = w[3 * pitch];
+#pragma unroll
+            for (uint r = 0; r < MR_ROWS; r++) {
+                const float4 v = product.vectors[min(r, tile.rows - 1) * product.vector_pitch + k];
+                sums[r] = sums[r] + w0 * v.x + w1 * v.y + w2 * v.z + w3 * v.w;
+            }
+        }
+#pragma unroll
+        for (uint r = 0; r < MR_ROWS; r++) partial[r * MR_THREADS + tid] = sums[r];
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+// Row r's result in one column of the band, as floats, or in one quad of it, as float4s.
+template <typename Value>
+inline Value band_result(Band band, threadgroup const Value* partial, uint r, uint column) {
+    const uint per_quad = sizeof(float4) / sizeof(Value);
+    Value sum = Value(0.0f);
+#pragma unroll 8
+    for (uint part = 0; part < band.parts; part++) {
+        sum += partial[(r * MR_THREADS + part * band.quads) * per_quad + column];
+    }
+    return sum;
+}

@@ -1,0 +1,70 @@
+// A matrix in device memory, read four columns (a quad) at a time. Past its edges it is zero.
+#include "common/layout.h"
+
+// Row r is line (r / inner, r % inner) of a view with three axes. So a (T, B, I) input of any
+// strides is a matrix, and so are torch's weights with each unit's gates brought together.
+struct Matrix {
+    device const float* data;
+    View3 view;
+    uint rows, columns, inner;
+    uint gap;  // this value of r % inner is a row of zeros, and is not in the view
+    bool masked;
+    device const int* lengths;  // if masked, rows with r / inner >= lengths[r % inner] are zero
+};
+
+inline Matrix strided_matrix(device const float* data, View3 view, uint outer, uint inner,
+                             uint columns) {
+    return Matrix{data, view, outer * inner, columns, inner, inner, false, nullptr};
+}
+
+inline Matrix dense_matrix(device const float* data, uint offset, uint rows, uint columns,
+                           uint pitch) {
+    return strided_matrix(data, View3{int(offset), {int(pitch), 0, 1}}, rows, 1, columns);
+}
+
+inline bool has_row(Matrix m, uint r) {
+    if (r >= m.rows || r % m.inner == m.gap) return false;
+    return !m.masked || int(r / m.inner) < m.lengths[r % m.inner];
+}
+
+inline bool has_aligned_rows(Matrix m) {
+    const int misaligned = (m.view.offset | m.view.strides[0] | m.view.strides[1]) & 3;
+    return m.view.strides[2] == 1 && misaligned == 0;
+}
+
+// Whether all quads up to that row and column can be read by `load_plain_quad`.
+inline bool is_plain(Matrix m, uint rows, uint columns) {
+    const bool inside = rows <= m.rows && columns <= m.columns;
+    return inside && has_aligned_rows(m) && m.gap == m.inner && !m.masked;
+}
+
+inline float4 load_plain_quad(Matrix m, uint r, uint column) {
+    const int at = address_of(m.view, r / m.inner, r % m.inner, 0) + int(column);
+    return *(device const float4*)(m.data + at);
+}
+
+inline float4 load_quad(Matrix m, uint r, uint column) {
+    const uint columns = has_row(m, r) ? m.columns : 0;
+    const uint line = r % m.inner;
+    const int at = address_of(m.view, r / m.inner, line > m.gap ? line - 1 : line, column);
+    const int stride = m.view.strides[2];
+    if (has_aligned_rows(m) && column + 4 <= columns) return *(device const float4*)(m.data + at);
+    return float4(column < columns ? m.data[at] : 0.0f,
+                  column + 1 < columns ? m.data[at + stride] : 0.0f,
+                  column + 2 < columns ? m.data[at + 2 * stride] : 0.0f,
+                  column + 3 < columns ? m.data[at + 3 * stride] : 0.0f);
+}
+
+// Writes a quad to data[at], or as much of it as the `room` left in its row takes.
+inline void store_quad(device float* data, uint at, uint room, float4 quad) {
+    if (at % 4 == 0 && room >= 4) {
+        *(device float4*)(data + at) = quad;
+    } else {
+        data[at] = quad.x;
+        if (room > 1) data[at + 1] = quad.y;
+        if (room > 2) data[at + 2] = quad.z;
+        if (room > 3) data[at + 3] = quad.w;
+    }
+}
+
+inline uint ceil_div(uint a, uint b) { return (a + b - 1) / b; }

@@ -1,0 +1,80 @@
+// All that the forward time loop needs beforehand, in one launch. The first groups compute
+// W_ih x + the biases for a window of steps, in every direction. Any others pack the weights.
+#include "common/launch.h"
+#include "products/gemm.h"
+#include "loops/pack.h"
+
+struct Params {
+    LaunchRange range;
+    Sizes n;
+    uint first_step, last_step;  // the window
+    View3 x;
+    int weight_ih[2], bias_ih[2], bias_hh[2];
+    Packing packing;
+};
+
+// Unit j's entries of a (G*H,) bias, by slot.
+inline float4 bias_slots(Sizes n, device const float* bias, int offset, uint j, uint gap) {
+    if (offset < 0) return float4(0.0f);
+    device const float* at = bias + offset + j;
+    const float first = at[0], second = at[n.H], third = at[2 * n.H];
+    if (n.G == 4) return float4(first, second, third, at[3 * n.H]);
+    return gap == 2 ? float4(first, second, 0.0f, third) : float4(first, second, third, 0.0f);
+}
+
+[[max_total_threads_per_threadgroup(MR_THREADS)]]
+kernel void rnn_inputs(constant Params& p [[buffer(0)]],
+                       device uint* stamps [[buffer(1)]],
+                       device const float* x [[buffer(2)]],    // (T, B, I)
+                       device float4* slots [[buffer(3)]],     // (the window's times, B, D, H)
+                       device float4* packed [[buffer(4)]],
+                       device const float* ih0 [[buffer(5)]],  // (G*H, I), each direction's
+                       device const float* ih1 [[buffer(6)]],
+                       device const float* bias_ih0 [[buffer(7)]],  // (G*H,)
+                       device const float* bias_ih1 [[buffer(8)]],
+                       device const float* bias_hh0 [[buffer(9)]],
+                       device const float* bias_hh1 [[buffer(10)]],
+                       device const float* hh0 [[buffer(11)]],  // (G*H, P)
+                       device const float* hh1 [[buffer(12)]],
+                       device const float* hr0 [[buffer(13)]],  // (P, H)
+                       device const float* hr1 [[buffer(14)]],
+                       uint tid [[thread_position_in_threadgroup]],
+                       uint group [[threadgroup_position_in_grid]],
+                       uint threads [[threads_per_threadgroup]]) {
+    threadgroup float4 shared[SHARED_QUADS];
+    if (!begin_group(stamps, group, tid, threads)) return;
+    const Sizes n = p.n;
+    const uint steps = p.last_step - p.first_step, rows = steps * n.B;
+    const uint across = ceil_div(4 * n.H, MR_TILE_N);
+    const uint tile = p.range.first_group + group, tiles = ceil_div(rows, MR_TILE_M) * n.D * across;
+    if (tile >= tiles) {
+        pack_weights(n, p.packing, true, tile - tiles, tid, hh0, hh1, hr0, hr1, packed);
+    } else {
+        const uint n0 = tile % across * MR_TILE_N, d = tile / across % n.D;
+        const uint m0 = tile / across / n.D * MR_TILE_M;
+        View3 window = p.x;
+        window.offset = address_of(p.x, d == 0 ? p.first_step : n.T - p.last_step, 0, 0);
+        const Matrix inputs = strided_matrix(x, window, steps, n.B, n.I);
+        const Matrix weights = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, INPUT_GAP);
+        Sums sums = zero_sums();
+        multiply_tile<OVER_COLUMNS, OVER_COLUMNS>(sums, inputs, weights, m0, n0, 0, n.I, shared,
+                                                  tid);
+
+#pragma unroll
+        for (uint own = 0; own < OWN_QUADS; own++) {
+            const uint j = (n0 + column_of_sum(own, tid)) / 4;
+            if (j >= n.H) break;
+            const float4 bias =
+                bias_slots(n, d == 0 ? bias_ih0 : bias_ih1, p.bias_ih[d], j, INPUT_GAP) +
+                bias_slots(n, d == 0 ? bias_hh0 : bias_hh1, p.bias_hh[d], j, RECURRENT_GAP);
+#pragma unroll
+            for (uint i = own; i < SUMS; i += OWN_QUADS) {
+                const uint m = m0 + row_of_sum(i, tid);
+                // An infinite input times the gap's zeros is NaN.
+                if (n.G == 3) sums.quads[i].w = 0.0f;
+                if (m < rows) slots[(m * n.D + d) * n.H + j] = sums.quads[i] + bias;
+            }
+        }
+    }
+    finish_group(stamps, group, tid);
+}
