@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import metalrnn as mr
-from metalrnn._tools.bench import cases, plan, probes, suites, trial
-from metalrnn._tools.bench.crew import Crew
+from metalrnn._tools.bench import cases, plan, probes, runner, suites
 from metalrnn._tools.bench.measure import Meter
-from metalrnn._tools.bench.trial import Job
+from metalrnn._tools.bench.runner import Workload
+from metalrnn._tools.bench.workers import Workers
 
 _TIMEOUT_SECONDS = 300  # with room for a first compile
 
 
 @contextlib.contextmanager
 def _meter() -> Iterator[Meter]:
-    with Crew() as crew:
-        meter = Meter(crew)
+    with Workers() as workers:
+        meter = Meter(workers)
         yield meter
     if meter.problems:
         raise RuntimeError("\n".join(meter.problems))
@@ -32,9 +32,9 @@ def _require(device: str, *conditions: object) -> None:
         raise NotImplementedError  # asv's word for a skip
 
 
-def _job(device: str, task: str, case: str, library: plan.Library) -> Job:
+def _workload(device: str, task: str, case: str, library: plan.Library) -> Workload:
     _require(device, library.can_run(plan.CASES[case]))
-    return Job(library, plan.CASES[case], device, task == "training")
+    return Workload(library, plan.CASES[case], device, task == "training")
 
 
 def _time(comparison: plan.Comparison) -> type:
@@ -51,7 +51,9 @@ def _time(comparison: plan.Comparison) -> type:
             self.settings = contextlib.ExitStack()  # asv tears down after a skip, too
 
         def setup(self, case: str, library: str) -> None:
-            ready = trial.build(_job(comparison.device, comparison.task, case, libraries[library]))
+            ready = runner.build(
+                _workload(comparison.device, comparison.task, case, libraries[library])
+            )
             self.call = ready.call
             self.settings.enter_context(ready.settings())
             self.call()
@@ -77,36 +79,36 @@ def _ratio(comparison: plan.Comparison) -> type:
         timeout, unit = _TIMEOUT_SECONDS, "ratio"
 
         def setup(self, case: str, ratio: str) -> None:
-            ours = _job(comparison.device, comparison.task, case, ratios[ratio].ours)
-            peers = selection.jobs(ratios[ratio].peers, ours.case, comparison.task)
+            ours = _workload(comparison.device, comparison.task, case, ratios[ratio].ours)
+            peers = selection.workloads(ratios[ratio].peers, ours.case, comparison.task)
             _require(comparison.device, peers)
-            self.jobs = [ours, *peers]
+            self.workloads = [ours, *peers]
 
         def track_ratio(self, case: str, ratio: str) -> float:
             with _meter() as meter:
-                rows = suites.compare(comparison, self.jobs, meter)
+                rows = suites.compare(comparison, self.workloads, meter)
             return rows[case][ratio].value
 
     return Ratio
 
 
 def _memory(device: str, task: plan.Task) -> type:
-    libraries = {library.name: library for library in plan.WEIGHED[device][task]}
+    libraries = {library.name: library for library in plan.MEMORY_LIBRARIES[device][task]}
 
     class Memory:
         """What one call adds. asv's `peakmem_` would count the library's own code as well."""
 
-        params = [case.name for case in plan.weighed_cases(device)], list(libraries)
+        params = [case.name for case in plan.memory_cases(device)], list(libraries)
         param_names = "shape", "library"
         timeout, unit = _TIMEOUT_SECONDS, "bytes"
 
         def setup(self, case: str, library: str) -> None:
-            self.job = _job(device, task, case, libraries[library])
+            self.workload = _workload(device, task, case, libraries[library])
 
         def track_peak(self, case: str, library: str) -> int:
             with _meter() as meter:
-                peaks = meter.peak_bytes([self.job])
-            return peaks[self.job]
+                peaks = meter.peak_bytes([self.workload])
+            return peaks[self.workload]
 
     return Memory
 
@@ -123,7 +125,7 @@ for _comparison in plan.COMPARISONS:
         _publish(_ratio(_comparison), *_words)
         if _comparison.suite != "load":  # its thread count is a setting of the worker's process
             _publish(_time(_comparison), *_words)
-for _device in plan.WEIGHED:
+for _device in plan.MEMORY_LIBRARIES:
     for _task in plan.TASKS:
         _publish(_memory(_device, _task), _device, "LSTM", _task)
 
@@ -134,10 +136,10 @@ class CpuShareOfPeak:
     timeout, unit = _TIMEOUT_SECONDS, "share"
 
     def track_share(self, case: str, task: str) -> float:
-        job = _job("cpu", task, case, plan.METALRNN)
+        workload = _workload("cpu", task, case, plan.METALRNN)
         with _meter() as meter:
-            seconds, peak = meter.seconds([job]), meter.peak_flops
-        return job.case.flops(job.training) / seconds[job] / peak
+            seconds, peak = meter.seconds([workload]), meter.peak_flops
+        return workload.case.flops(workload.training) / seconds[workload] / peak
 
 
 class CpuTenfold:
@@ -169,8 +171,8 @@ class Startup:
 
 
 def _probe(probe: Callable[[], float]) -> float:
-    with Crew() as crew:
-        return crew.call("steadiness", probe)
+    with Workers() as workers:
+        return workers.call("steadiness", probe)
 
 
 class CpuMemoryOverCalls:

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from metalrnn import shaders
-from metalrnn._tools.fuzz import founding
-from metalrnn._tools.fuzz.runner import fuzz, run_patiently
+from metalrnn._tools.fuzz import known_faults
+from metalrnn._tools.fuzz.runner import fuzz, run_with_retry
 from metalrnn._tools.fuzz.worker import Target, TargetError, Worker
 from metalrnn.backend import registry
 from metalrnn.backend.errors import DeviceError
@@ -123,15 +123,15 @@ def _size_problem(device: GpuDevice, shader: Shader) -> str | None:
 
 def _check_results(worker: Worker, on_step: Callable[[], object]) -> Iterator[Check]:
     problems = {}
-    for title, case in founding.CASES.items():
-        if problem := run_patiently(worker, case).problem:
+    for title, case in known_faults.CASES.items():
+        if problem := run_with_retry(worker, case).problem:
             problems[title] = f"{title}: {problem}"
         on_step()
     # Fast math promises nothing about NaN, so this one may differ from one GPU to the next.
-    about_nan = [title for title in founding.CASES if "NaN" in title]
+    about_nan = [title for title in known_faults.CASES if "NaN" in title]
     nan_problems = [problems.pop(title) for title in about_nan if title in problems]
-    others = len(founding.CASES) - len(about_nan)
-    yield _tally("founding cases", others, "match the reference", list(problems.values()))
+    others = len(known_faults.CASES) - len(about_nan)
+    yield _tally("known faults", others, "match the reference", list(problems.values()))
     yield _tally("NaN", len(about_nan), "keep a NaN, and only in its row", nan_problems)
 
     summary = fuzz(worker, seed=0, cases=FUZZ_CASES, seconds=FUZZ_SECONDS, after_case=on_step)

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import metalrnn as mr
 from metalrnn._tools import doctor as _doctor
 from metalrnn._tools.cli import main
-from metalrnn._tools.fuzz import founding
+from metalrnn._tools.fuzz import known_faults
 from metalrnn.backend import registry
 from metalrnn.backend.gpu import catalog
 
@@ -31,16 +31,16 @@ def quick(monkeypatch):
 
 @pytest.fixture
 def faulty_mac(monkeypatch, tmp_path):
-    """Runs the doctor on "metal" alone, with two shaders and the founding cases about NaN."""
+    """Runs the doctor on "metal" alone, with two shaders and the known faults about NaN."""
 
     def examine(edit, *options):
         (tmp_path / "metalcompute.py").write_text(MODULE.format(edit=edit))
         return CliRunner().invoke(main, ["doctor", *options])
 
     two = [shader for shader in catalog.variants() if shader.entry in ("dropout", "lstm_gates")]
-    about_nan = {title: case for title, case in founding.CASES.items() if "NaN" in title}
+    about_nan = {title: case for title, case in known_faults.CASES.items() if "NaN" in title}
     monkeypatch.setattr(catalog, "variants", lambda: two)
-    monkeypatch.setattr(founding, "CASES", about_nan)
+    monkeypatch.setattr(known_faults, "CASES", about_nan)
     monkeypatch.setattr(registry, "NAMES", ("metal",))
     monkeypatch.setattr(registry, "_opened", {})
     monkeypatch.syspath_prepend(tmp_path)

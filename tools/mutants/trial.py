@@ -22,7 +22,7 @@ from tools.mutants.mutations import Mutant
 _EMULATOR = Target("emulator")
 # The emulator's own watchdog counts processor time, so a busy machine cannot kill a mutant.
 _STARTUP = "from metalrnn.backend import emulator\nemulator.WATCHDOG_SECONDS = 15.0\n"
-_PATIENCE = 3600.0
+_TIMEOUT = 3600.0
 _QUICK_WORK = 200_000
 
 
@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
 
 def survey(seed: int, cases: int) -> Survey:
     reached = []
-    with Worker(_EMULATOR, _PATIENCE) as worker:
+    with Worker(_EMULATOR, _TIMEOUT) as worker:
         stream = Stream(worker.abilities, seed)
         for number in tqdm(range(cases), "Unbroken shaders", leave=False, disable=None):
             outcome = worker.run(stream[number])
@@ -55,7 +55,7 @@ def survey(seed: int, cases: int) -> Survey:
 
 def judge(mutant: Mutant, known: Survey, limit: float) -> Verdict:
     start, count = time.process_time(), 0
-    with _planted(mutant), Worker(_EMULATOR, _PATIENCE) as worker:
+    with _planted(mutant), Worker(_EMULATOR, _TIMEOUT) as worker:
         for count, case in enumerate(
             _cases(mutant, known, Stream(worker.abilities, known.seed)), 1
         ):

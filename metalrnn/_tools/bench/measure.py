@@ -1,14 +1,14 @@
-"""Times and peak memory of jobs, taken fairly."""
+"""Times and peak memory of workloads, taken fairly."""
 
 import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from metalrnn._tools.bench import trial
+from metalrnn._tools.bench import runner
 from metalrnn._tools.bench.cases import Case, Floats
-from metalrnn._tools.bench.crew import Crew, WorkerError
-from metalrnn._tools.bench.trial import Job
+from metalrnn._tools.bench.runner import Workload
+from metalrnn._tools.bench.workers import WorkerError, Workers
 from metalrnn.backend.accuracy import error
 
 ROUNDS = 6
@@ -17,12 +17,15 @@ _GPU_TURN_SECONDS = 0.02
 
 
 class Meter:
-    """Measures jobs on a crew. A job that fails gets no figure, and a line in `problems`."""
+    """Measures workloads. One that fails gets no figure, and a line in `problems`."""
 
     def __init__(
-        self, crew: Crew, rounds: int = ROUNDS, doing: Callable[[str], None] = lambda text: None
+        self,
+        workers: Workers,
+        rounds: int = ROUNDS,
+        doing: Callable[[str], None] = lambda text: None,
     ) -> None:
-        self.crew = crew
+        self.workers = workers
         self.rounds = rounds
         self.doing = doing
         self.problems: list[str] = []
@@ -35,70 +38,78 @@ class Meter:
         )
 
         self.doing("measuring the FMA peak")
-        return self.crew.call("metalrnn", fma.peak_flops)
+        return self.workers.call("metalrnn", fma.peak_flops)
 
-    def seconds(self, jobs: Sequence[Job]) -> dict[Job, float]:
-        """Each job's time a call. They take turns, so that a drifting machine slows all alike.
+    def seconds(self, workloads: Sequence[Workload]) -> dict[Workload, float]:
+        """Each workload's time a call. They take turns, so that a drifting machine slows all alike.
 
-        Only a job whose results agree with those of the first on its case is timed.
+        Only a workload whose results agree with those of the first on its case is timed.
         """
         earlier_problems = len(self.problems)
-        times: dict[tuple[Job, str], list[float]] = {entry: [] for entry in self._prepare(jobs)}
+        times: dict[tuple[Workload, str], list[float]] = {
+            entry: [] for entry in self._prepare(workloads)
+        }
         self.doing("timing")
         for _ in range(self.rounds):
-            for job, process in list(times):
-                turn = _CPU_TURN_SECONDS if job.device == "cpu" else _GPU_TURN_SECONDS
+            for workload, process in list(times):
+                turn = _CPU_TURN_SECONDS if workload.device == "cpu" else _GPU_TURN_SECONDS
                 try:
-                    times[job, process] += self.crew.call(process, trial.take_turn, job, turn)
+                    times[workload, process] += self.workers.call(
+                        process, runner.time_calls, workload, turn
+                    )
                 except WorkerError as failure:
-                    self._report(job, failure)
-                    del times[job, process]
-        for process in {process for job in jobs for process in job.library.processes}:
+                    self._report(workload, failure)
+                    del times[workload, process]
+        for process in {
+            process for workload in workloads for process in workload.library.processes
+        }:
             if len(self.problems) > earlier_problems:
-                self.crew.dismiss(process)  # a GPU's error would fail all later jobs as well
+                self.workers.end(process)  # a GPU's error would fail all later workloads as well
             else:
-                self.crew.call(process, trial.forget)
-        best: dict[Job, float] = {}
-        for (job, _), samples in times.items():
-            typical = min(samples) if job.device == "cpu" else statistics.median(samples)
-            best[job] = min(typical, best.get(job, math.inf))
+                self.workers.call(process, runner.forget)
+        best: dict[Workload, float] = {}
+        for (workload, _), samples in times.items():
+            typical = min(samples) if workload.device == "cpu" else statistics.median(samples)
+            best[workload] = min(typical, best.get(workload, math.inf))
         return best
 
-    def peak_bytes(self, jobs: Sequence[Job]) -> dict[Job, int]:
-        """Each job's peak memory, in a new process: an old one would reuse what it has pooled."""
-        self.doing("weighing")
+    def peak_bytes(self, workloads: Sequence[Workload]) -> dict[Workload, int]:
+        """Each workload's peak memory, in a new process: an old one would reuse its pool."""
+        self.doing("measuring memory")
         peaks = {}
-        for job in jobs:
+        for workload in workloads:
             # On CUDA, torch's allocator counts the bytes in use, pooled or not.
-            process = job.library.processes[0] if job.device == "cuda" else "new"
+            process = workload.library.processes[0] if workload.device == "cuda" else "new"
             try:
-                peaks[job] = self.crew.call(process, trial.peak_bytes, job)
+                peaks[workload] = self.workers.call(process, runner.peak_bytes, workload)
             except WorkerError as failure:
-                self._report(job, failure)
-            self.crew.dismiss("new")
+                self._report(workload, failure)
+            self.workers.end("new")
         return peaks
 
-    def _prepare(self, jobs: Sequence[Job]) -> list[tuple[Job, str]]:
+    def _prepare(self, workloads: Sequence[Workload]) -> list[tuple[Workload, str]]:
         ready = []
         first: dict[Case, tuple[str, dict[str, Floats]]] = {}
-        for job in jobs:
-            self.doing(f"preparing {job.library.name} (a first use compiles)")
-            for process in job.library.processes:
+        for workload in workloads:
+            self.doing(f"preparing {workload.library.name} (a first use compiles)")
+            for process in workload.library.processes:
                 try:
-                    got = self.crew.call(process, trial.prepare, job)
+                    got = self.workers.call(process, runner.prepare, workload)
                 except WorkerError as failure:
-                    self._report(job, failure)
+                    self._report(workload, failure)
                     break
-                other, want = first.setdefault(job.case, (job.library.name, got))
-                if difference := _difference(got, want, job.library.tolerance):
-                    self._report(job, f"differs from {other} in {difference}, so it is not timed")
+                other, want = first.setdefault(workload.case, (workload.library.name, got))
+                if difference := _difference(got, want, workload.library.tolerance):
+                    self._report(
+                        workload, f"differs from {other} in {difference}, so it is not timed"
+                    )
                     break
-                ready.append((job, process))
+                ready.append((workload, process))
         return ready
 
-    def _report(self, job: Job, problem: object) -> None:
-        task = "training" if job.training else "inference"
-        self.problems.append(f"{job.library.name}, {job.case.name}, {task}: {problem}")
+    def _report(self, workload: Workload, problem: object) -> None:
+        task = "training" if workload.training else "inference"
+        self.problems.append(f"{workload.library.name}, {workload.case.name}, {task}: {problem}")
 
 
 def _difference(got: dict[str, Floats], want: dict[str, Floats], tolerance: float) -> str | None:

@@ -10,16 +10,16 @@ from metalrnn._tools.bench.cases import Case
 Task = Literal["inference", "training"]
 TASKS: tuple[Task, ...] = ("inference", "training")
 
-# Two processes have settings of their own: see `crew.environment`.
-THRIFTY_TORCH = "torch, with a malloc that keeps its memory"
-CROWDED = "metalrnn, with four times the threads"
+# Two processes have settings of their own: see `workers.environment`.
+TORCH_WITHOUT_TRIM = "torch, with a malloc that keeps its memory"
+OVERSUBSCRIBED = "metalrnn, with four times the threads"
 
 
 class Library(NamedTuple):
     """One way to compute a case."""
 
     name: str
-    builder: str  # "module:function" in this package, which returns a `Trial`
+    builder: str  # "module:function" in this package, which returns a `PreparedCall`
     processes: tuple[str, ...]  # it is timed in each, and the best counts
     requires: tuple[str, ...] = ()
     tolerance: float = 1e-4  # how far it may be from our result: float32 errs on both sides
@@ -59,11 +59,11 @@ def _on_torch(name: str, builder: str, *processes: str, tolerance: float = 1e-4)
     return Library(name, f"with_torch:{builder}", processes, ("torch",), tolerance)
 
 
-_TORCHES = ("torch", THRIFTY_TORCH) if sys.platform == "linux" else ("torch",)
+_TORCHES = ("torch", TORCH_WITHOUT_TRIM) if sys.platform == "linux" else ("torch",)
 _TF32_TOLERANCE = 1e-2
 
 METALRNN = Library("mr", "with_metalrnn:recurrent", ("metalrnn",))
-METALRNN_CROWDED = Library("mr, 4x threads", "with_metalrnn:recurrent", (CROWDED,))
+METALRNN_OVERSUBSCRIBED = Library("mr, 4x threads", "with_metalrnn:recurrent", (OVERSUBSCRIBED,))
 MODULE = _on_torch("mt", "our_module", "metalrnn.torch")
 CELL = _on_torch("mt cell", "our_cell", "metalrnn.torch")
 CONVERTED = _on_torch("converted", "our_classifier", "metalrnn.torch")
@@ -95,7 +95,7 @@ _CELLS = (
 )
 _CLASSIFIERS = (Ratio("unconverted / converted", CONVERTED, (UNCONVERTED,)),)
 _ROLLOUTS = (Ratio("loop / resets=", RESETS, (LOOP,)),)
-_CROWDING = (Ratio("4x threads / mr", METALRNN, (METALRNN_CROWDED,)),)
+_OVERSUBSCRIPTION = (Ratio("4x threads / mr", METALRNN, (METALRNN_OVERSUBSCRIBED,)),)
 _CUDA = (
     Ratio("cuDNN / mt", CUDA_MODULE, (CUDNN,)),
     Ratio("no TF32 / mt", CUDA_MODULE, (CUDNN_FLOAT32,)),
@@ -111,7 +111,7 @@ _ON_CPU = {
     "inference": (_MR_TO_BEST, _MR_TO_TORCH, _MT_TO_TORCH),
     "training": (_MT_TO_TORCH, _MR_TO_TORCH),
 }
-_CROWDED_CASES = (cases.TINY, cases.FORECAST, cases.SPEAKER, cases.TAGGER, cases.LM)
+_OVERSUBSCRIBED_CASES = (cases.TINY, cases.FORECAST, cases.SPEAKER, cases.TAGGER, cases.LM)
 
 COMPARISONS = (
     *(Comparison("shapes", "cpu", task, "LSTM", cases.CPU_CASES, _ON_CPU[task]) for task in TASKS),
@@ -127,7 +127,9 @@ COMPARISONS = (
     Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
     Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
     *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
-    Comparison("load", "cpu", "inference", "Too many threads", _CROWDED_CASES, _CROWDING),
+    Comparison(
+        "load", "cpu", "inference", "Too many threads", _OVERSUBSCRIBED_CASES, _OVERSUBSCRIPTION
+    ),
     Comparison("gemm", "cuda", "inference", "Input product", (cases.WIDE,), _GEMM),
 )
 
@@ -145,7 +147,7 @@ SUITES = {
 }
 
 # Whose peak memory is measured. A CUDA graph holds its memory from the capture on.
-WEIGHED: dict[str, dict[Task, tuple[Library, ...]]] = {
+MEMORY_LIBRARIES: dict[str, dict[Task, tuple[Library, ...]]] = {
     "cpu": {"inference": (METALRNN, TORCH, ORT), "training": (MODULE, TORCH)},
     "cuda": dict.fromkeys(TASKS, (CUDA_MODULE, CUDNN)),
     "metal": dict.fromkeys(TASKS, (METALRNN, MODULE, MPS, MLX)),
@@ -156,5 +158,5 @@ CASES |= {case.name: case for case in cases.TENFOLD}
 LIBRARY_NAMES = list(dict.fromkeys(lib.name for c in COMPARISONS for lib in c.libraries))
 
 
-def weighed_cases(device: str) -> tuple[Case, ...]:
+def memory_cases(device: str) -> tuple[Case, ...]:
     return (*cases.CPU_CASES, cases.TENFOLD[0]) if device == "cpu" else cases.GPU_CASES

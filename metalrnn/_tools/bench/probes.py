@@ -13,7 +13,7 @@ import numpy as np
 import metalrnn as mr
 from metalrnn._tools.bench import memory
 from metalrnn._tools.bench.cases import FORECAST
-from metalrnn._tools.bench.crew import WorkerError, environment
+from metalrnn._tools.bench.workers import WorkerError, environment
 
 CALLS = 100_000
 
@@ -79,7 +79,7 @@ def interrupt_latency() -> float:
     lstm = mr.LSTM(8, 1024, device="cpu")
     x = np.ones((20_000, 8, 8), np.float32)
     before, _ = lstm(x[:3])
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background processes ignore it
     latencies = []
     for delay in (0.1, 0.25, 0.4):
         timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))

@@ -10,7 +10,7 @@ from metalrnn._tools.bench.cases import Case
 from metalrnn._tools.bench.measure import Meter
 from metalrnn._tools.bench.plan import Comparison, Library, Task
 from metalrnn._tools.bench.report import Figure, Row, Unit
-from metalrnn._tools.bench.trial import Job
+from metalrnn._tools.bench.runner import Workload
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,15 @@ class Selection:
         chosen = [c for c in self.shapes if c in offered or (own and c.name not in plan.CASES)]
         return chosen if self.shapes else list(offered)
 
-    def jobs(self, libraries: Iterable[Library], case: Case, task: Task) -> list[Job]:
+    def workloads(self, libraries: Iterable[Library], case: Case, task: Task) -> list[Workload]:
         return [
-            Job(library, case, self.device, task == "training")
+            Workload(library, case, self.device, task == "training")
             for library in libraries
             if library.can_run(case) and (not self.libraries or library.name in self.libraries)
         ]
 
 
-class Step(NamedTuple):
+class Measurement(NamedTuple):
     """A piece of work that gives some rows of a table."""
 
     suite: str
@@ -43,41 +43,49 @@ class Step(NamedTuple):
     measure: Callable[[Meter], dict[str, Row]]
 
 
-def steps(selection: Selection) -> Iterator[Step]:
+def measurements(selection: Selection) -> Iterator[Measurement]:
     for suite in selection.suites:
         for comparison in plan.COMPARISONS:
             if (comparison.suite, comparison.device) == (suite, selection.device):
-                yield from _comparison_steps(selection, comparison)
+                yield from _comparisons(selection, comparison)
         if suite == "load":
-            yield Step(suite, "Steadiness", steadiness)
+            yield Measurement(suite, "Steadiness", steadiness)
         for task in selection.tasks:
-            yield from _task_steps(selection, suite, task)
+            yield from _task_measurements(selection, suite, task)
 
 
-def _comparison_steps(selection: Selection, comparison: Comparison) -> Iterator[Step]:
+def _comparisons(selection: Selection, comparison: Comparison) -> Iterator[Measurement]:
     title = f"{comparison.subject}, {comparison.task}"
     for case in selection.cases(comparison.cases, comparison.suite):
-        jobs = selection.jobs(comparison.libraries, case, comparison.task)
-        if jobs and comparison.task in selection.tasks:
-            yield Step(comparison.suite, title, functools.partial(compare, comparison, jobs))
+        workloads = selection.workloads(comparison.libraries, case, comparison.task)
+        if workloads and comparison.task in selection.tasks:
+            yield Measurement(
+                comparison.suite, title, functools.partial(compare, comparison, workloads)
+            )
 
 
-def _task_steps(selection: Selection, suite: str, task: Task) -> Iterator[Step]:
+def _task_measurements(selection: Selection, suite: str, task: Task) -> Iterator[Measurement]:
     device = selection.device
     if suite == "memory":
-        for case in selection.cases(plan.weighed_cases(device), suite):
-            if jobs := selection.jobs(plan.WEIGHED[device][task], case, task):
-                yield Step(suite, f"Peak memory, {task}", functools.partial(weigh, jobs))
+        for case in selection.cases(plan.memory_cases(device), suite):
+            if workloads := selection.workloads(plan.MEMORY_LIBRARIES[device][task], case, task):
+                yield Measurement(
+                    suite, f"Peak memory, {task}", functools.partial(peak_memory, workloads)
+                )
     elif suite == "scaling":
-        yield Step(suite, f"Ten times the work, {task}", functools.partial(scaling, device, task))
+        yield Measurement(
+            suite, f"Ten times the work, {task}", functools.partial(scaling, device, task)
+        )
     elif suite == "startup":
-        yield Step(suite, "From start to first result", functools.partial(startup, device, task))
+        yield Measurement(
+            suite, "From start to first result", functools.partial(startup, device, task)
+        )
 
 
-def compare(comparison: Comparison, jobs: list[Job], meter: Meter) -> dict[str, Row]:
+def compare(comparison: Comparison, workloads: list[Workload], meter: Meter) -> dict[str, Row]:
     """The times of some libraries on one case, and the ratios that they give."""
-    case = jobs[0].case
-    seconds = {job.library: time for job, time in meter.seconds(jobs).items()}
+    case = workloads[0].case
+    seconds = {workload.library: time for workload, time in meter.seconds(workloads).items()}
     row = {library.name: Figure(time, "seconds") for library, time in seconds.items()}
     unit: Unit = "factor" if comparison.suite == "load" else "speedup"  # there, the peer is us
     for ratio in comparison.ratios:
@@ -92,30 +100,30 @@ def compare(comparison: Comparison, jobs: list[Job], meter: Meter) -> dict[str, 
     return {case.name: row}
 
 
-def weigh(jobs: list[Job], meter: Meter) -> dict[str, Row]:
-    case, peaks = jobs[0].case, meter.peak_bytes(jobs)
-    row = {job.library.name: Figure(peak, "bytes") for job, peak in peaks.items()}
+def peak_memory(workloads: list[Workload], meter: Meter) -> dict[str, Row]:
+    case, peaks = workloads[0].case, meter.peak_bytes(workloads)
+    row = {workload.library.name: Figure(peak, "bytes") for workload, peak in peaks.items()}
     if case in cases.TENFOLD:  # elsewhere, the weights' share would blur it
-        for job, peak in peaks.items():
+        for workload, peak in peaks.items():
             floats = peak / 4 / (case.T * case.B * case.H)
-            row[f"{job.library.name}, floats a unit"] = Figure(floats, "number")
+            row[f"{workload.library.name}, floats a unit"] = Figure(floats, "number")
     return {case.name: row}
 
 
 def scaling(device: str, task: Task, meter: Meter) -> dict[str, Row]:
     shapes = (cases.FORECAST, *cases.TENFOLD)
-    jobs = [Job(plan.METALRNN, case, device, task == "training") for case in shapes]
-    seconds, peaks = meter.seconds(jobs), meter.peak_bytes(jobs)
-    if len(seconds) + len(peaks) < 2 * len(jobs):
+    workloads = [Workload(plan.METALRNN, case, device, task == "training") for case in shapes]
+    seconds, peaks = meter.seconds(workloads), meter.peak_bytes(workloads)
+    if len(seconds) + len(peaks) < 2 * len(workloads):
         return {}
     return {
-        job.case.name: {
-            "time": Figure(seconds[job], "seconds"),
-            "memory": Figure(peaks[job], "bytes"),
-            "growth of time": Figure(seconds[job] / seconds[jobs[0]], "factor"),
-            "growth of memory": Figure(peaks[job] / peaks[jobs[0]], "factor"),
+        workload.case.name: {
+            "time": Figure(seconds[workload], "seconds"),
+            "memory": Figure(peaks[workload], "bytes"),
+            "growth of time": Figure(seconds[workload] / seconds[workloads[0]], "factor"),
+            "growth of memory": Figure(peaks[workload] / peaks[workloads[0]], "factor"),
         }
-        for job in jobs
+        for workload in workloads
     }
 
 
@@ -127,9 +135,9 @@ def startup(device: str, task: Task, meter: Meter) -> dict[str, Row]:
 
 def steadiness(meter: Meter) -> dict[str, Row]:
     meter.doing("probing")
-    growth = meter.crew.call("steadiness", probes.growth_over_calls)
-    idle = meter.crew.call("steadiness", probes.idle_load)
-    latency = meter.crew.call("steadiness", probes.interrupt_latency)
+    growth = meter.workers.call("steadiness", probes.growth_over_calls)
+    idle = meter.workers.call("steadiness", probes.idle_load)
+    latency = meter.workers.call("steadiness", probes.interrupt_latency)
     return {
         f"memory gained over {probes.CALLS:,} calls": {"mr": Figure(growth, "bytes")},
         "share of a core used while idle": {"mr": Figure(idle, "share")},

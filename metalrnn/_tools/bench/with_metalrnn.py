@@ -7,12 +7,12 @@ import numpy as np
 
 import metalrnn as mr
 from metalrnn._tools.bench.cases import Case, Floats, data
-from metalrnn._tools.bench.trial import Trial
+from metalrnn._tools.bench.runner import PreparedCall
 from metalrnn.backend import registry
 from metalrnn.backend.gpu.runtime import Runtime
 
 
-def recurrent(case: Case, device: str, training: bool) -> Trial:
+def recurrent(case: Case, device: str, training: bool) -> PreparedCall:
     def place(array: Floats) -> Any:
         return array if device == "cpu" else mr.asarray(array, device=device)
 
@@ -35,15 +35,17 @@ def recurrent(case: Case, device: str, training: bool) -> Trial:
         named = {"x": rest.x, **rest.weights} if training else {"h": rest[0], "c": rest[1]}
         return {name: np.asarray(values) for name, values in {"y": y, **named}.items()}
 
-    return Trial(_finished(train if training else infer, device), results)
+    return PreparedCall(_finished(train if training else infer, device), results)
 
 
-def matmul(case: Case, device: str, training: bool) -> Trial:
+def matmul(case: Case, device: str, training: bool) -> PreparedCall:
     """The first layer's input product, (T * B, I) by (I, 4 * H)."""
     given = data(case)
     a = mr.asarray(given.x.reshape(-1, case.I), device=device)
     b = mr.asarray(given.weights["weight_ih_l0"].T.copy(), device=device)
-    return Trial(_finished(lambda: a @ b, device), lambda product: {"y": np.asarray(product)})
+    return PreparedCall(
+        _finished(lambda: a @ b, device), lambda product: {"y": np.asarray(product)}
+    )
 
 
 def _finished(call: Callable[[], Any], device: str) -> Callable[[], Any]:

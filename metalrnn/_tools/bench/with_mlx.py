@@ -7,13 +7,13 @@ import mlx.nn
 import numpy as np
 
 from metalrnn._tools.bench.cases import Case, Floats, data
-from metalrnn._tools.bench.trial import Trial
+from metalrnn._tools.bench.runner import PreparedCall
 from metalrnn.backend.parameters import parameter_name
 
 _TORCH_NAMES = {"Wx": "weight_ih", "Wh": "weight_hh", "bias": "bias_ih"}
 
 
-def recurrent(case: Case, device: str, training: bool) -> Trial:
+def recurrent(case: Case, device: str, training: bool) -> PreparedCall:
     given = data(case)
     places = [(layer, d) for layer in range(case.layers) for d in range(case.directions)]
     weights = [_weights(given.weights, *place) for place in places]
@@ -57,7 +57,7 @@ def recurrent(case: Case, device: str, training: bool) -> Trial:
                 named[parameter_name(field, *place)] = np.array(gradients[name])
         return named
 
-    return Trial(call, results)
+    return PreparedCall(call, results)
 
 
 def _weights(weights: dict[str, Floats], layer: int, direction: int) -> dict[str, Any]:

@@ -8,12 +8,12 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from metalrnn._tools.bench.cases import Case, Floats, data
-from metalrnn._tools.bench.trial import Trial
+from metalrnn._tools.bench.runner import PreparedCall
 from metalrnn.backend.cpu.threads import get_num_threads
 from metalrnn.backend.parameters import parameter_name
 
 
-def recurrent(case: Case, device: str, training: bool) -> Trial:
+def recurrent(case: Case, device: str, training: bool) -> PreparedCall:
     given, layers = data(case), range(case.layers)
     feed = {"x0": given.x}
     for name, state in zip("hc", given.state, strict=True):
@@ -30,7 +30,7 @@ def recurrent(case: Case, device: str, training: bool) -> Trial:
         h, c = np.split(np.concatenate(returned[1:]), 2)
         return {"y": returned[0], "h": h, "c": c}
 
-    return Trial(lambda: session.run(outputs, feed), results)
+    return PreparedCall(lambda: session.run(outputs, feed), results)
 
 
 def _model(case: Case, feed: dict[str, Floats], outputs: list[str]) -> onnx.ModelProto:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from metalrnn._tools.bench.cases import Case, Floats, data
-from metalrnn._tools.bench.trial import Trial
+from metalrnn._tools.bench.runner import PreparedCall
 
 # Runs a module on x from a state, and returns y and the last state.
 Forward = Callable[[nn.Module, Any, Any], tuple[Any, Any]]
@@ -19,15 +19,15 @@ Forward = Callable[[nn.Module, Any, Any], tuple[Any, Any]]
 _PLACES = {"cpu": "cpu", "emulator": "cpu", "cuda": "cuda", "metal": "mps"}
 
 
-def module(case: Case, device: str, training: bool, ours: bool = False) -> Trial:
+def module(case: Case, device: str, training: bool, ours: bool = False) -> PreparedCall:
     return _finished(_recurrent(case, device, training, ours), device, training)
 
 
-def module_without_tf32(case: Case, device: str, training: bool) -> Trial:
+def module_without_tf32(case: Case, device: str, training: bool) -> PreparedCall:
     return _finished(_recurrent(case, device, training, ours=False), device, training, tf32=False)
 
 
-def module_replayed(case: Case, device: str, training: bool, ours: bool = False) -> Trial:
+def module_replayed(case: Case, device: str, training: bool, ours: bool = False) -> PreparedCall:
     """The call as a CUDA graph: its kernels without the host's share."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.stream(stream), _settings(training, tf32=True):
@@ -42,10 +42,10 @@ def module_replayed(case: Case, device: str, training: bool, ours: bool = False)
         return returned
 
     # The graph holds bare addresses, so `eager` has to keep its tensors alive.
-    return _finished(Trial(replay, lambda result: eager.results(result)), device, training)
+    return _finished(PreparedCall(replay, lambda result: eager.results(result)), device, training)
 
 
-def rollout(case: Case, device: str, training: bool, ours: bool = False) -> Trial:
+def rollout(case: Case, device: str, training: bool, ours: bool = False) -> PreparedCall:
     resets = torch.from_numpy(data(case).resets).to(_PLACES[device])
 
     def at_once(lstm: nn.Module, x: Tensor, state: Any) -> Any:
@@ -58,11 +58,11 @@ def rollout(case: Case, device: str, training: bool, ours: bool = False) -> Tria
             outputs.append(y)
         return torch.cat(outputs), state
 
-    trial = _recurrent(case, device, training, ours, at_once if ours else step_by_step)
-    return _finished(trial, device, training)
+    prepared = _recurrent(case, device, training, ours, at_once if ours else step_by_step)
+    return _finished(prepared, device, training)
 
 
-def cell(case: Case, device: str, training: bool, ours: bool = False) -> Trial:
+def cell(case: Case, device: str, training: bool, ours: bool = False) -> PreparedCall:
     given, place = data(case), _PLACES[device]
     step = nn.LSTMCell(case.I, case.H, device=place)
     step.load_state_dict({k[: -len("_l0")]: torch.from_numpy(w) for k, w in given.weights.items()})
@@ -72,10 +72,10 @@ def cell(case: Case, device: str, training: bool, ours: bool = False) -> Trial:
     def results(state: Any) -> dict[str, Floats]:
         return _on_host({"y": state[0], "h": state[0], "c": state[1]})
 
-    return _finished(Trial(lambda: step(x, (h0, c0)), results), device, training)
+    return _finished(PreparedCall(lambda: step(x, (h0, c0)), results), device, training)
 
 
-def classifier(case: Case, device: str, training: bool, ours: bool = False) -> Trial:
+def classifier(case: Case, device: str, training: bool, ours: bool = False) -> PreparedCall:
     """One Adam step of the model in examples/classifier.py."""
     torch.manual_seed(0)
     vocabulary, classes, place = 32, 4, _PLACES[device]
@@ -98,15 +98,15 @@ def classifier(case: Case, device: str, training: bool, ours: bool = False) -> T
     def results(loss: Tensor) -> dict[str, Floats]:
         return _on_host({"loss": loss} | {name: p.grad for name, p in model.named_parameters()})
 
-    return _finished(Trial(step, results), device, training)
+    return _finished(PreparedCall(step, results), device, training)
 
 
-def matmul(case: Case, device: str, training: bool) -> Trial:
+def matmul(case: Case, device: str, training: bool) -> PreparedCall:
     given, place = data(case), _PLACES[device]
     a = torch.from_numpy(given.x.reshape(-1, case.I)).to(place)
     b = torch.from_numpy(given.weights["weight_ih_l0"].T.copy()).to(place)
-    trial = Trial(lambda: a @ b, lambda product: _on_host({"y": product}))
-    return _finished(trial, device, training)  # torch's default for products is full float32
+    prepared = PreparedCall(lambda: a @ b, lambda product: _on_host({"y": product}))
+    return _finished(prepared, device, training)  # torch's default for products is full float32
 
 
 our_module = functools.partial(module, ours=True)
@@ -118,7 +118,7 @@ our_classifier = functools.partial(classifier, ours=True)
 
 def _recurrent(
     case: Case, device: str, training: bool, ours: bool, forward: Forward = nn.Module.__call__
-) -> Trial:
+) -> PreparedCall:
     given, lengths, place = data(case), case.lengths(), _PLACES[device]
 
     def sequence(array: Floats) -> Any:
@@ -153,7 +153,7 @@ def _recurrent(
             named = {"h": rest[0], "c": rest[1]} if case.cell == "lstm" else {"h": rest}
         return _on_host({"y": padded(rows(y)), **named})
 
-    return Trial(train if training else functools.partial(forward, rnn, x, state), results)
+    return PreparedCall(train if training else functools.partial(forward, rnn, x, state), results)
 
 
 def _network(case: Case) -> nn.Module:
@@ -176,20 +176,22 @@ def _on_host(tensors: dict[str, Any]) -> dict[str, Floats]:
     return {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
 
 
-def _finished(trial: Trial, device: str, training: bool, tf32: bool = True) -> Trial:
+def _finished(
+    prepared: PreparedCall, device: str, training: bool, tf32: bool = True
+) -> PreparedCall:
     """Add the settings, and on a GPU the wait for it."""
-    trial = trial._replace(settings=functools.partial(_settings, training, tf32))
+    prepared = prepared._replace(settings=functools.partial(_settings, training, tf32))
     if _PLACES[device] == "cpu":
-        return trial
-    call, synchronize = trial.call, getattr(torch, _PLACES[device]).synchronize
+        return prepared
+    call, synchronize = prepared.call, getattr(torch, _PLACES[device]).synchronize
 
     def call_and_wait() -> Any:
         result = call()
         synchronize()
         return result
 
-    trial = trial._replace(call=call_and_wait)
-    return trial._replace(peak_bytes=_cuda_peak_bytes) if device == "cuda" else trial
+    prepared = prepared._replace(call=call_and_wait)
+    return prepared._replace(peak_bytes=_cuda_peak_bytes) if device == "cuda" else prepared
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import pkgutil
 import click
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     """Imports a command only when it is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -19,7 +19,7 @@ class _Commands(click.Group):
         return command
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="metalrnn")
 def main() -> None:
     """Recurrent networks on Apple GPUs that are right and fast.

@@ -9,9 +9,9 @@ from tqdm import tqdm
 
 from metalrnn._tools.bench import machine, plan, suites
 from metalrnn._tools.bench.cases import Case
-from metalrnn._tools.bench.crew import Crew, WorkerError
 from metalrnn._tools.bench.measure import ROUNDS, Meter
 from metalrnn._tools.bench.report import Report, Table
+from metalrnn._tools.bench.workers import WorkerError, Workers
 from metalrnn._tools.cli._common import Unusable, open_device
 from metalrnn.backend.resources import memory
 
@@ -87,8 +87,8 @@ def command(
     device = opened.name
     tasks = (task,) if task else plan.TASKS
     selection = suites.Selection(device, _suites(suite_names, device), tasks, shapes, libraries)
-    steps = list(suites.steps(selection))
-    if not steps:
+    measurements = list(suites.measurements(selection))
+    if not measurements:
         raise Unusable(
             "nothing to measure: these suites have no such shape, task or installed library "
             "(`pip install 'metalrnn[torch,bench]'` adds the peers)"
@@ -97,7 +97,7 @@ def command(
     if (load := os.getloadavg()[0]) > 0.5 * (os.cpu_count() or 1):
         click.echo(f"Warning: the machine is busy (load {load:.1f}), which skews ratios.", err=True)
     report = Report(device, machine.describe(opened))
-    _measure(steps, rounds, report)
+    _measure(measurements, rounds, report)
     click.echo(report.to_json() if as_json else _text(report))
     for problem in report.problems:
         click.echo(f"Problem: {problem}", err=True)
@@ -112,18 +112,23 @@ def _suites(names: tuple[str, ...], device: str) -> tuple[str, ...]:
     return tuple(name for name in offered if name in names or "all" in names)
 
 
-def _measure(steps: list[suites.Step], rounds: int, report: Report) -> None:
+def _measure(measurements: list[suites.Measurement], rounds: int, report: Report) -> None:
     tables: dict[str, Table] = {}
-    with Crew() as crew, tqdm(steps, leave=False, disable=None, unit="step") as progress:
-        meter = Meter(crew, rounds, progress.set_postfix_str)
-        for step in progress:
-            progress.set_description(step.title)
+    with (
+        Workers() as workers,
+        tqdm(measurements, leave=False, disable=None, unit="measurement") as progress,
+    ):
+        meter = Meter(workers, rounds, progress.set_postfix_str)
+        for measurement in progress:
+            progress.set_description(measurement.title)
             try:
-                rows = step.measure(meter)
+                rows = measurement.measure(meter)
             except WorkerError as failure:
-                meter.problems.append(f"{step.title}: {failure}")
+                meter.problems.append(f"{measurement.title}: {failure}")
             else:
-                tables.setdefault(step.title, Table(step.suite, step.title)).rows.update(rows)
+                tables.setdefault(
+                    measurement.title, Table(measurement.suite, measurement.title)
+                ).rows.update(rows)
         if "peak_flops" in vars(meter):
             report.machine["FMA peak"] = f"{meter.peak_flops / 1e9:.0f} GFLOP/s"
     report.tables, report.problems = list(tables.values()), meter.problems

@@ -12,6 +12,7 @@ from metalrnn._tools import doctor as _doctor
 from metalrnn._tools.cli._common import announcing_compiles
 
 _FORMAT = 1
+_JSON_NAMES = {"known faults": "founding cases"}  # scripts find a check by its released name
 
 
 @click.command("doctor")
@@ -28,13 +29,17 @@ def command(as_json: bool) -> None:
         report = _doctor.examine(bar.update)
     healthy = all(check.status != "failed" for checks in report.values() for check in checks)
     if as_json:
-        devices = {name: [check._asdict() for check in checks] for name, checks in report.items()}
+        devices = {name: list(map(_as_json, checks)) for name, checks in report.items()}
         record = {"format": _FORMAT, "ok": healthy, "environment": _doctor.environment()}
         click.echo(json.dumps(record | {"devices": devices}, indent=1))
     else:
         facts = [f"{name}: {value}" for name, value in _doctor.environment().items()]
         click.echo("\n".join([*facts, "", *_table(report), *_problems(report)]))
     sys.exit(0 if healthy else 1)
+
+
+def _as_json(check: _doctor.Check) -> dict[str, object]:
+    return check._asdict() | {"name": _JSON_NAMES.get(check.name, check.name)}
 
 
 def _table(report: dict[str, list[_doctor.Check]]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from metalrnn._tools.cli._common import Unusable, announcing_compiles
 from metalrnn._tools.fuzz import casefile, report
 from metalrnn._tools.fuzz.case import Case, in_float32
-from metalrnn._tools.fuzz.runner import Finding, fuzz, run_patiently
+from metalrnn._tools.fuzz.runner import Finding, fuzz, run_with_retry
 from metalrnn._tools.fuzz.script import reproduction
 from metalrnn._tools.fuzz.shrink import shrink
 from metalrnn._tools.fuzz.worker import TIMEOUT, Target, TargetError, Worker
@@ -139,7 +139,7 @@ def _replay(worker: Worker, case: Case) -> int:
     if not worker.abilities.float64 and in_float32(case) != case:
         click.echo("This device has no float64, so the case runs in float32.")
         case = in_float32(case)
-    outcome = run_patiently(worker, case)
+    outcome = run_with_retry(worker, case)
     if outcome.problem is not None:
         _explain(worker, Finding(case, outcome.problem))
         return 1

@@ -5,13 +5,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from metalrnn._tools.fuzz.arrays import Array, disguise, uniform
+from metalrnn._tools.fuzz.arrays import Array, as_view, uniform
 from metalrnn._tools.fuzz.case import Gates, Recurrent, View
 
 Index: TypeAlias = tuple[int | slice, ...]
 
 
-class Recipe(NamedTuple):
+class ArraySpec(NamedTuple):
     """How one array of floats is made. `script` spells the same steps."""
 
     key: str
@@ -25,18 +25,18 @@ class Recipe(NamedTuple):
         data = uniform(self.key, self.shape, self.scale, self.dtype)
         for index in self.nans:
             data[index] = np.nan
-        return disguise(data, *self.view) if self.view else data
+        return as_view(data, *self.view) if self.view else data
 
 
-def build(recipes: dict[str, Recipe]) -> dict[str, Array]:
-    return {name: recipe.build() for name, recipe in recipes.items()}
+def build(specs: dict[str, ArraySpec]) -> dict[str, Array]:
+    return {name: spec.build() for name, spec in specs.items()}
 
 
-def weights(call: Recurrent) -> dict[str, Recipe]:
+def weights(call: Recurrent) -> dict[str, ArraySpec]:
     """The state dict, in torch's order. Its names are spelled here, apart from the product's."""
     H, P = call.hidden_size, call.output_size
     rows = (4 if call.kind == "lstm" else 3) * H
-    recipes = {}
+    specs = {}
     for layer in range(call.num_layers):
         width = call.directions * P if layer else call.input_size
         shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, width), "weight_hh": (rows, P)}
@@ -52,14 +52,16 @@ def weights(call: Recurrent) -> dict[str, Recipe]:
                 else:
                     scale = call.scales.get("biases", 1.0)
                 view = call.views.get("weights")
-                recipes[name] = Recipe(f"{call.weight_seed}/{name}", shape, scale, call.dtype, view)
+                specs[name] = ArraySpec(
+                    f"{call.weight_seed}/{name}", shape, scale, call.dtype, view
+                )
     if call.nan_weight:
         name = f"weight_hh_l{call.num_layers - 1}"
-        recipes[name] = recipes[name]._replace(view=None, nans=((0, 0),))
-    return recipes
+        specs[name] = specs[name]._replace(view=None, nans=((0, 0),))
+    return specs
 
 
-def inputs(call: Recurrent) -> dict[str, Recipe]:
+def inputs(call: Recurrent) -> dict[str, ArraySpec]:
     """x, and whichever states and incoming gradients the call has."""
     rows = () if call.unbatched else (call.batch,)
     sequence = in_call_order(call, call.steps, call.batch)
@@ -70,15 +72,15 @@ def inputs(call: Recurrent) -> dict[str, Recipe]:
         shapes |= {"h0": h, "c0": c} if call.kind == "lstm" else {"h0": h}
     y = (*sequence, call.directions * call.output_size)
     shapes |= {name: {"grad_y": y, "grad_h": h, "grad_c": c}[name] for name in call.gradients}
-    recipes = _recipes(call, shapes)
-    for name in recipes.keys() & {"x", "grad_y"}:
-        recipes[name] = recipes[name]._replace(nans=_nans(call, name))
-    return recipes
+    specs = _specs(call, shapes)
+    for name in specs.keys() & {"x", "grad_y"}:
+        specs[name] = specs[name]._replace(nans=_nans(call, name))
+    return specs
 
 
-def gate_inputs(call: Gates) -> dict[str, Recipe]:
+def gate_inputs(call: Gates) -> dict[str, ArraySpec]:
     shapes = {"preactivation": (*call.shape[:-1], 4 * call.shape[-1]), "c_prev": call.shape}
-    return _recipes(call, shapes | dict.fromkeys(call.gradients, call.shape))
+    return _specs(call, shapes | dict.fromkeys(call.gradients, call.shape))
 
 
 def step_controls(call: Recurrent) -> dict[str, Array]:
@@ -91,7 +93,7 @@ def step_controls(call: Recurrent) -> dict[str, Array]:
         for t, b in call.resets:
             controls["resets"][in_call_order(call, t, b)] = True
     return {
-        name: disguise(data, *call.views[name]) if name in call.views else data
+        name: as_view(data, *call.views[name]) if name in call.views else data
         for name, data in controls.items()
     }
 
@@ -111,10 +113,12 @@ def bounded_axis(call: Recurrent, name: str) -> int | None:
     return None
 
 
-def _recipes(call: Recurrent | Gates, shapes: dict[str, tuple[int, ...]]) -> dict[str, Recipe]:
+def _specs(call: Recurrent | Gates, shapes: dict[str, tuple[int, ...]]) -> dict[str, ArraySpec]:
     scales, views = call.scales, call.views
     return {
-        name: Recipe(f"{call.seed}/{name}", shape, scales.get(name, 1), call.dtype, views.get(name))
+        name: ArraySpec(
+            f"{call.seed}/{name}", shape, scales.get(name, 1), call.dtype, views.get(name)
+        )
         for name, shape in shapes.items()
     }
 

@@ -57,7 +57,7 @@ def contents(
     return np.where(picks < len(table), special, uniform(key, shape, scale, dtype))
 
 
-def disguise(data: Array, view: str, axis: int) -> Array:
+def as_view(data: Array, view: str, axis: int) -> Array:
     """The data as a view of other memory, with junk in the gaps. "broadcast" repeats one slice."""
     junk = np.nan if data.dtype.kind == "f" else 111
     if view == "offset":

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from metalrnn._tools.fuzz import shapes
-from metalrnn._tools.fuzz.case import Step
-from metalrnn._tools.fuzz.dice import Dice, weighted
-from metalrnn._tools.fuzz.model import Machine
+from metalrnn._tools.fuzz.case import Statement
+from metalrnn._tools.fuzz.model import Interpreter
 from metalrnn._tools.fuzz.operations import DTYPES
+from metalrnn._tools.fuzz.sampler import Sampler, weighted
 from metalrnn._tools.fuzz.shapes import Bounded, Shape
 
-LARGEST = 40_000  # elements; a move does not grow a tensor past this
+LARGEST = 40_000  # elements; an action does not grow a tensor past this
 
 # Sizes past one threadgroup's share of a copy or a compaction, and past one launch of a scatter.
 _LONG = (1024, 2049, 4097, 8191, 8192, 8193, 16385, 24577)
@@ -29,17 +29,17 @@ _FLOAT_CONTENTS: tuple[dict[str, Any], ...] = (
 class Builder:
     """Tensors are known by the numbers of their steps."""
 
-    def __init__(self, dice: Dice, float64: bool) -> None:
-        self.dice = dice
-        self.steps: list[Step] = []
-        self._machine = Machine()
+    def __init__(self, sampler: Sampler, float64: bool) -> None:
+        self.sampler = sampler
+        self.steps: list[Statement] = []
+        self._interpreter = Interpreter()
         self._dtypes = ("float32",) * 4 + ("uint8",) * 2 + DTYPES[: None if float64 else -1]
         self._rows: dict[Bounded, int] = {}  # for each bounded size, indices of that size
         self._results: list[int] = []
 
     def add(self, op: str, *inputs: int, **options: Any) -> int:
-        self.steps.append(Step(op, inputs, options))
-        value, number = self._machine.run(self.steps[-1]), len(self.steps) - 1
+        self.steps.append(Statement(op, inputs, options))
+        value, number = self._interpreter.run(self.steps[-1]), len(self.steps) - 1
         if op == "nonzero":
             self._rows[value.shape[0]] = number  # type: ignore[index]
         if isinstance(value.data, np.ndarray):
@@ -47,20 +47,20 @@ class Builder:
         return number
 
     def shape(self, t: int) -> Shape:
-        return self._machine.values[t].shape
+        return self._interpreter.values[t].shape
 
     def dtype(self, t: int) -> str:
-        name: str = self._machine.values[t].data.dtype.name
+        name: str = self._interpreter.values[t].data.dtype.name
         return name if name in self._dtypes else "float32"
 
     def is_writable(self, t: int) -> bool:
-        return bool(self._machine.values[t].data.flags.writeable)
+        return bool(self._interpreter.values[t].data.flags.writeable)
 
     def elements(self, shape: Shape) -> int:
-        return math.prod(max(shapes.room(size), 1) for size in shape)
+        return math.prod(max(shapes.capacity(size), 1) for size in shape)
 
     def any_dtype(self) -> str:
-        return self.dice.pick(self._dtypes)
+        return self.sampler.pick(self._dtypes)
 
     def relative(self, dtype: str) -> str:
         """A type to mix with. Wide integers meet floats in float64 on the CPU alone."""
@@ -72,16 +72,16 @@ class Builder:
         """Mostly the last result, so that operations form chains."""
         if not self._results:
             shape: Shape = self._new_shape()
-            if shape and self.dice.one_in(3):
-                axis = self.dice.below(len(shape))
+            if shape and self.sampler.one_in(3):
+                axis = self.sampler.below(len(shape))
                 rows = self.add("nonzero", self.mask(shape[axis : axis + 1]), axis=0)
                 shape = shapes.taken(shape, self.shape(rows), axis)
             return self.operand(shape, self.any_dtype())
-        back = self.dice.pick((0, 0, 0, 0, 0, 1, 2, 3))
+        back = self.sampler.pick((0, 0, 0, 0, 0, 1, 2, 3))
         return self._results[-1 - back % len(self._results)]
 
     def forget(self, count: int) -> None:
-        """Keep later moves away from the last results."""
+        """Keep later actions away from the last results."""
         del self._results[-count:]
 
     def floats(self, t: int) -> int:
@@ -89,67 +89,69 @@ class Builder:
 
     def array(self, shape: tuple[int, ...], dtype: str, **contents: Any) -> int:
         if not contents and dtype.startswith("float"):
-            contents = self.dice.pick(_FLOAT_CONTENTS)
-        elif not contents and dtype != "bool" and self.dice.one_in(3):
+            contents = self.sampler.pick(_FLOAT_CONTENTS)
+        elif not contents and dtype != "bool" and self.sampler.one_in(3):
             contents = {"whole": (0, 3)}  # so that some are equal, and some zero
-        return self.add("array", shape=shape, dtype=dtype, seed=self.dice.seed(), **contents)
+        return self.add("array", shape=shape, dtype=dtype, seed=self.sampler.seed(), **contents)
 
     def operand(self, shape: Shape, dtype: str, **contents: Any) -> int:
-        """A new tensor, often in the disguise of a view."""
-        t = self._disguised(tuple(map(shapes.room, shape)), dtype, contents)
+        """A new tensor, often a view of other memory."""
+        t = self._viewed(tuple(map(shapes.capacity, shape)), dtype, contents)
         for axis, size in enumerate(shape):
             if isinstance(size, Bounded):
                 t = self.add("take", t, self._rows_of(size), axis=axis)
         return t
 
-    def partner(self, shape: Shape, dtype: str) -> int:
+    def other_operand(self, shape: Shape, dtype: str) -> int:
         """A tensor or a Python scalar that broadcasts to the shape."""
-        style = self.dice.pick(("same", "same", "same", "smaller", "smaller", "scalar", "full"))
+        style = self.sampler.pick(("same", "same", "same", "smaller", "smaller", "scalar", "full"))
         if style in ("scalar", "full"):
             values = {"b": (True, False), "f": (1.5, 0.0, -0.25, 3)}.get(
                 np.dtype(dtype).kind, (3, 0, 100)
             )
-            value = self.dice.pick(values)
+            value = self.sampler.pick(values)
             if style == "scalar":
                 return self.add("scalar", value=value)
             return self.add("full", shape=(1,) * len(shape[:1]), value=value, dtype=dtype)
         if style == "smaller":
-            ones = self.dice.subset(range(len(shape)))
+            ones = self.sampler.subset(range(len(shape)))
             shape = tuple(1 if axis in ones else size for axis, size in enumerate(shape))
-            shape = shape[self.dice.below(2) :]
+            shape = shape[self.sampler.below(2) :]
         return self.operand(shape, dtype)
 
     def mask(self, shape: Shape, dtype: str | None = None) -> int:
-        whole = self.dice.pick(((0, 1), (0, 1), (0, 1), (0, 7), (0, 7), (1, 1), (0, 0)))
+        whole = self.sampler.pick(((0, 1), (0, 1), (0, 1), (0, 7), (0, 7), (1, 1), (0, 0)))
         return self.operand(
-            shape, dtype or self.dice.pick(("bool",) * 13 + self._dtypes), whole=whole
+            shape, dtype or self.sampler.pick(("bool",) * 13 + self._dtypes), whole=whole
         )
 
-    def indices(self, t: int, axis: int, may_stray: bool = True) -> int:
+    def indices(self, t: int, axis: int, may_overrun: bool = True) -> int:
         """Indices into an axis: with duplicates and negative ones, at times bounded or wrong."""
-        shape, dice = self.shape(t), self.dice
+        shape, sampler = self.shape(t), self.sampler
         size = shapes.real(shape[axis])
-        most = max(1, LARGEST * max(shapes.room(shape[axis]), 1) // self.elements(shape))
-        count: shapes.Size = min(dice.pick(_LONG) if dice.one_in(25) else dice.size(), most)
-        if dice.one_in(5):
+        most = max(1, LARGEST * max(shapes.capacity(shape[axis]), 1) // self.elements(shape))
+        count: shapes.Size = min(
+            sampler.pick(_LONG) if sampler.one_in(25) else sampler.size(), most
+        )
+        if sampler.one_in(5):
             count = self.shape(self.add("nonzero", self.mask((count,)), axis=0))[0]
-        if may_stray and dice.one_in(15):
-            whole = dice.pick(((0, size), (-size - 1, 0)))
+        if may_overrun and sampler.one_in(15):
+            whole = sampler.pick(((0, size), (-size - 1, 0)))
         elif size and isinstance(shape[axis], int):
-            whole = (dice.pick((0, -size)), size - 1)
-        elif size and may_stray:  # the real size may differ by then, with the target's rounding
+            whole = (sampler.pick((0, -size)), size - 1)
+        elif size and may_overrun:  # the real size may differ by then, with the target's rounding
             whole = (-size, size - 1)
         else:
             whole, count = (0, 0), 0
-        return self.operand((count,), dice.pick(("int64", "int32")), whole=whole)
+        return self.operand((count,), sampler.pick(("int64", "int32")), whole=whole)
 
     def _new_shape(self) -> tuple[int, ...]:
-        dice, rank = self.dice, self.dice.pick(_RANKS)
-        sizes = [dice.size() if rank < 4 else dice.below(3) + 1 for _ in range(rank)]
-        if rank and dice.one_in(6):
-            sizes[dice.below(rank)] = dice.pick((0, 0, 0, *_LONG))
-        if rank > 1 and dice.one_in(12):  # a plane of more than one tile
-            sizes[-2:] = [dice.pick((31, 32, 33, 65)) for _ in range(2)]
+        sampler, rank = self.sampler, self.sampler.pick(_RANKS)
+        sizes = [sampler.size() if rank < 4 else sampler.below(3) + 1 for _ in range(rank)]
+        if rank and sampler.one_in(6):
+            sizes[sampler.below(rank)] = sampler.pick((0, 0, 0, *_LONG))
+        if rank > 1 and sampler.one_in(12):  # a plane of more than one tile
+            sizes[-2:] = [sampler.pick((31, 32, 33, 65)) for _ in range(2)]
         for axis in sorted(range(rank), key=sizes.__getitem__)[:-1]:
             if math.prod(filter(None, sizes)) > LARGEST:
                 sizes[axis] = min(sizes[axis], 2 if max(sizes) < LARGEST // 4 else 1)
@@ -167,8 +169,8 @@ class Builder:
             self._rows[size] = self.add("nonzero", mask, axis=0)
         return self._rows[size]
 
-    def _disguised(self, shape: tuple[int, ...], dtype: str, contents: dict[str, Any]) -> int:
-        view, axis = ("offset", 0) if self.dice.one_in(5) else self.dice.view() or ("", 0)
+    def _viewed(self, shape: tuple[int, ...], dtype: str, contents: dict[str, Any]) -> int:
+        view, axis = ("offset", 0) if self.sampler.one_in(5) else self.sampler.view() or ("", 0)
         if not view or not shape:
             return self.array(shape, dtype, **contents)
         axis = 0 if view == "offset" else axis % len(shape)

@@ -95,7 +95,7 @@ class Gates:
 
 
 @dataclass(frozen=True)
-class Step:
+class Statement:
     """One operation of a program. Its result is numbered as the step is."""
 
     op: str  # a key of `operations.OPERATIONS`
@@ -104,28 +104,28 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Program:
+class TensorProgram:
     """Operations on tensors."""
 
     kind: Literal["program"] = "program"
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Statement, ...] = ()
     prefer: tuple[str, ...] = ()
 
 
-Call: TypeAlias = Recurrent | Gates | Program
+Call: TypeAlias = Recurrent | Gates | TensorProgram
 Case: TypeAlias = tuple[Call, ...]
 
 
 def in_float32(case: Case) -> Case:
     """The case for a device without float64."""
 
-    def narrowed(step: Step) -> Step:
+    def narrowed(step: Statement) -> Statement:
         is_wide = step.options.get("dtype") == "float64"
         return replace(step, options=step.options | {"dtype": "float32"}) if is_wide else step
 
     return tuple(
         replace(call, steps=tuple(map(narrowed, call.steps)))
-        if isinstance(call, Program)
+        if isinstance(call, TensorProgram)
         else replace(call, dtype="float32")
         for call in case
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from metalrnn._tools.fuzz import model, operations, schema
-from metalrnn._tools.fuzz.case import Call, Case, Gates, Program, Recurrent, Step
+from metalrnn._tools.fuzz.case import Call, Case, Gates, Recurrent, Statement, TensorProgram
 from metalrnn._tools.fuzz.schema import Invalid
 
 FORMAT = "metalrnn-fuzz-case"
@@ -87,7 +87,7 @@ def dumps(case: Case, note: str = "") -> str:
     calls = []
     for call in case:
         stored = changed_fields(call)
-        if isinstance(call, Program):
+        if isinstance(call, TensorProgram):
             stored["steps"] = [changed_fields(step) for step in call.steps]
         calls.append(json.dumps(stored).replace('{"op"', '\n    {"op"'))
     head = json.dumps({"format": FORMAT, "version": VERSION, "note": note})
@@ -140,7 +140,7 @@ def loads(content: str | bytes) -> Case:
     return case
 
 
-def changed_fields(item: Call | Step) -> dict[str, Any]:
+def changed_fields(item: Call | Statement) -> dict[str, Any]:
     values = asdict(item)
     return {
         field.name: values[field.name]
@@ -198,9 +198,11 @@ def _gates(value: Any, where: str) -> Gates:
     return call
 
 
-def _program(value: Any, where: str) -> Program:
+def _program(value: Any, where: str) -> TensorProgram:
     stored = _read_program(value, where)
-    program = Program(**stored | {"steps": tuple(Step(**step) for step in stored.get("steps", ()))})
+    program = TensorProgram(
+        **stored | {"steps": tuple(Statement(**step) for step in stored.get("steps", ()))}
+    )
     try:
         model.values(program)
     except Invalid as flaw:

@@ -8,9 +8,9 @@ import numpy as np
 import metalrnn as mr
 from metalrnn._tools.fuzz import compare
 from metalrnn._tools.fuzz.arrays import Array
-from metalrnn._tools.fuzz.case import Program, Step
+from metalrnn._tools.fuzz.case import Statement, TensorProgram
 from metalrnn._tools.fuzz.compare import Wrong
-from metalrnn._tools.fuzz.model import Machine, Value
+from metalrnn._tools.fuzz.model import Interpreter, Value
 from metalrnn._tools.fuzz.operations import OPERATIONS
 from metalrnn._tools.fuzz.shapes import Bounded, Refusal
 from metalrnn.backend.accuracy import TOLERANCE
@@ -31,8 +31,8 @@ class _Placed:
         return getattr(mr, name)
 
 
-def check_program(device: str, program: Program) -> None:
-    xp, machine = _Placed(device), Machine()
+def check_program(device: str, program: TensorProgram) -> None:
+    xp, interpreter = _Placed(device), Interpreter()
     tensors: list[Any] = []
     for number, step in enumerate(program.steps):
         operation = OPERATIONS[step.op]
@@ -40,24 +40,24 @@ def check_program(device: str, program: Program) -> None:
             operation.call, xp, *(tensors[n] for n in step.inputs), **step.options
         )
         try:
-            want = machine.run(step)
+            want = interpreter.run(step)
         except Refusal as refusal:
             _check_refused(f"t{number}", run, refusal.expected, tensors[step.inputs[0]])
-            return _check_unchanged(tensors, machine)
+            return _check_unchanged(tensors, interpreter)
         tensors.append(run())
         if operation.effect == "write":
             written = step.inputs[0]
-            value = machine.values[written]._replace(slack=want.slack)
+            value = interpreter.values[written]._replace(slack=want.slack)
             value.data[...] = _checked(f"t{written}", tensors[written], value, step)
-            _check_unchanged(tensors, machine)
+            _check_unchanged(tensors, interpreter)
         elif step.op != "scalar":
             got = _checked(f"t{number}", tensors[number], want, step)
             if operation.effect == "new":
                 # The model goes on from the target's rounding, so that errors do not add up.
-                machine.values[number] = Value(np.array(got, order="C"), want.shape)
+                interpreter.values[number] = Value(np.array(got, order="C"), want.shape)
 
 
-def _checked(name: str, tensor: Any, want: Value, step: Step) -> Array:
+def _checked(name: str, tensor: Any, want: Value, step: Statement) -> Array:
     """The tensor's values, if they are right."""
     sizes = [str(size) for size in want.shape]
     if [str(size) for size in tensor.shape] != sizes:
@@ -86,9 +86,9 @@ def _checked(name: str, tensor: Any, want: Value, step: Step) -> Array:
     return got
 
 
-def _check_unchanged(tensors: list[Any], machine: Machine) -> None:
+def _check_unchanged(tensors: list[Any], interpreter: Interpreter) -> None:
     """After a write: its views must see it, and nothing else may."""
-    for number, (tensor, value) in enumerate(zip(tensors, machine.values, strict=True)):
+    for number, (tensor, value) in enumerate(zip(tensors, interpreter.values, strict=True)):
         if isinstance(value.data, np.ndarray):
             compare.require_equal(f"t{number}", np.asarray(tensor), value.data)
 

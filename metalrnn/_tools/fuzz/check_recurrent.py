@@ -10,7 +10,7 @@ from metalrnn._tools.fuzz import arguments, compare
 from metalrnn._tools.fuzz.arrays import Array, uniform
 from metalrnn._tools.fuzz.case import Recurrent
 from metalrnn._tools.fuzz.reference import Reference
-from metalrnn._tools.fuzz.targets import Factories, Library, Network, Results
+from metalrnn._tools.fuzz.targets import DeviceTarget, FactoryTarget, Results, TargetModule
 
 # Fresh dropout masks are taken never to repeat if the chance is below this.
 _COINCIDENCE = 1e-9
@@ -27,22 +27,22 @@ def module_key(call: Recurrent) -> tuple[object, ...]:
 
 
 class RecurrentChecker:
-    def __init__(self, target: Library | Factories) -> None:
+    def __init__(self, target: DeviceTarget | FactoryTarget) -> None:
         self._target = target
-        self._networks: dict[tuple[object, ...], Network] = {}
-        self._loaded: dict[Network, dict[str, arguments.Recipe]] = {}
+        self._networks: dict[tuple[object, ...], TargetModule] = {}
+        self._loaded: dict[TargetModule, dict[str, arguments.ArraySpec]] = {}
 
     def forward(self, call: Recurrent) -> Callable[[], None]:
         """Check the forward pass, and return the check of the backward pass."""
-        recipes = arguments.weights(call)
-        weights = arguments.build(recipes)
+        specs = arguments.weights(call)
+        weights = arguments.build(specs)
         inputs = arguments.build(arguments.inputs(call)) | arguments.step_controls(call)
         if (key := module_key(call)) not in self._networks:
             self._networks[key] = self._target.network(call)
         network = self._networks[key]
-        if self._loaded.get(network) != recipes:
+        if self._loaded.get(network) != specs:
             network.load(weights)
-            self._loaded[network] = recipes
+            self._loaded[network] = specs
 
         is_library = self._target.abilities.is_library
         before = {name: data.copy() for name, data in inputs.items()}
@@ -59,14 +59,14 @@ class RecurrentChecker:
             gradients = {} if call.mode == "inference" else backward()
             if not own_masks:
                 reference.judge(gradients, _gradient_names(call, weights, is_library))
-            elif call.gradients and _is_gentle(call):
+            elif call.gradients and _is_smooth(call):
                 _check_shapes(gradients, reference.want)
                 _check_slopes(self._target, call, weights, inputs, gradients)
             for name, data in inputs.items():
                 if data.tobytes() != before[name].tobytes():
                     compare.require_equal(f"input {name}", data, before[name])
 
-        if call.drops and _is_gentle(call):
+        if call.drops and _is_smooth(call):
             _check_fresh_masks(network, call, inputs)
         return check_backward
 
@@ -78,12 +78,12 @@ def _gradient_names(call: Recurrent, weights: dict[str, Array], is_library: bool
     return [f"grad_{name}" for name in ("x", *states, *weights)]
 
 
-def _is_gentle(call: Recurrent) -> bool:
+def _is_smooth(call: Recurrent) -> bool:
     """Whether the results are smooth in the inputs, and feel each of them."""
     return not call.scales and not call.has_nan and "weights" not in call.views
 
 
-def _check_fresh_masks(network: Network, call: Recurrent, inputs: dict[str, Array]) -> None:
+def _check_fresh_masks(network: TargetModule, call: Recurrent, inputs: dict[str, Array]) -> None:
     """Call without a seed until the result changes, or until chance no longer explains it."""
     tokens = int(inputs["lengths"].sum()) if "lengths" in inputs else call.steps * call.batch
     mask_size = tokens * call.directions * call.output_size
@@ -109,7 +109,7 @@ def _check_shapes(got: Results, want: Results) -> None:
 
 
 def _check_slopes(
-    target: Library | Factories,
+    target: DeviceTarget | FactoryTarget,
     call: Recurrent,
     weights: dict[str, Array],
     inputs: dict[str, Array],

@@ -12,16 +12,16 @@ import numpy as np
 import metalrnn as mr
 from metalrnn import refimpl
 from metalrnn._tools.fuzz import arguments, arrays, compare
-from metalrnn._tools.fuzz.case import Call, Case, Gates, Program, Recurrent
+from metalrnn._tools.fuzz.case import Call, Case, Gates, Recurrent, TensorProgram
 from metalrnn._tools.fuzz.check_program import check_program
 from metalrnn._tools.fuzz.check_recurrent import RecurrentChecker
 from metalrnn._tools.fuzz.compare import Problem
-from metalrnn._tools.fuzz.options import Lacks
+from metalrnn._tools.fuzz.options import MissingOptions
 from metalrnn._tools.fuzz.targets import (
     USUAL_INTERFACE,
-    Factories,
+    DeviceTarget,
+    FactoryTarget,
     Interface,
-    Library,
     Refused,
     Target,
     open_target,
@@ -41,7 +41,9 @@ class Outcome:
 class Checker:
     def __init__(self, target: Target) -> None:
         self._target = open_target(target)
-        self._lacks = Lacks(self._target) if isinstance(self._target, Factories) else None
+        self._missing = (
+            MissingOptions(self._target) if isinstance(self._target, FactoryTarget) else None
+        )
         self.abilities = self._target.abilities
 
     def run(self, case: Case) -> Outcome:
@@ -81,8 +83,8 @@ class Checker:
             raise Refused(f"{call.kind} calls")
         if isinstance(call, Recurrent):
             return recurrent.forward(call)
-        assert isinstance(self._target, Library)
-        if isinstance(call, Program):
+        assert isinstance(self._target, DeviceTarget)
+        if isinstance(call, TensorProgram):
             check_program(self._target.device, call)
         else:
             _check_gates(self._target.device, call)
@@ -110,10 +112,10 @@ class Checker:
         return None
 
     def _lacking(self, call: Call, error: Exception) -> str | None:
-        if self._lacks is None:  # a library has every option
+        if self._missing is None:  # a library has every option
             return None
         if isinstance(call, Recurrent) and call.kind in self.abilities.kinds:
-            return self._lacks.explain(call, error)
+            return self._missing.explain(call, error)
         return str(error)
 
 

@@ -66,11 +66,11 @@ def require_close(
     got: Array,
     want: Array,
     limit: float,
-    rivals: Callable[[], Mapping[str, Array]] = dict,
+    known_faults: Callable[[], Mapping[str, Array]] = dict,
 ) -> None:
-    """Raise `Wrong` past the limit. `rivals` are what known faults would give, by their names."""
+    """Raise `Wrong` past the limit. `known_faults` gives each known fault's result, by name."""
     if not error(got, want) <= limit:
-        likely = next(_diagnoses(got, want, limit, rivals()), "")
+        likely = next(_diagnoses(got, want, limit, known_faults()), "")
         off = errors(got, want) if got.shape == want.shape else None
         raise Wrong(output, *_describe(got, want, off, limit), likely)
 
@@ -106,7 +106,9 @@ def _describe(got: Array, want: Array, off: Array | None, limit: float) -> tuple
     return detail, f"abs({element} - {wanted!r}) <= {limit * _scale(want):.3g}"
 
 
-def _diagnoses(got: Array, want: Array, limit: float, rivals: Mapping[str, Array]) -> Iterator[str]:
+def _diagnoses(
+    got: Array, want: Array, limit: float, known_faults: Mapping[str, Array]
+) -> Iterator[str]:
     """The kinds of fault that would explain `got`, the most telling first."""
     off = error(got, want)
     if want.ndim >= 2:
@@ -121,7 +123,7 @@ def _diagnoses(got: Array, want: Array, limit: float, rivals: Mapping[str, Array
         yield "NaN"
     if not got.any():
         yield "all zero"
-    yield from (name for name, rival in rivals.items() if error(got, rival) <= limit)
+    yield from (name for name, faulty in known_faults.items() if error(got, faulty) <= limit)
     if want.dtype.kind == "f":
         if error(-got, want) <= limit:
             yield "wrong sign"

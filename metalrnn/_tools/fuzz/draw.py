@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from metalrnn._tools.fuzz.arrays import integers
 from metalrnn._tools.fuzz.case import Case, Gates, Recurrent
-from metalrnn._tools.fuzz.dice import Dice, weighted
 from metalrnn._tools.fuzz.draw_program import draw_program
+from metalrnn._tools.fuzz.sampler import Sampler, weighted
 from metalrnn._tools.fuzz.targets import Abilities
 from metalrnn.backend.preference import SHORT_LAUNCHES, SHORT_SUMS
 
@@ -35,20 +35,20 @@ _SCALES: tuple[dict[str, float], ...] = (
 )
 
 
-def _of(weights: dict[Any, int]) -> Callable[[Dice], Any]:
+def _of(weights: dict[Any, int]) -> Callable[[Sampler], Any]:
     items = weighted(weights)
-    return lambda dice: dice.pick(items)
+    return lambda sampler: sampler.pick(items)
 
 
-def _pattern(odds: int) -> Callable[[Dice], int | None]:
+def _pattern(odds: int) -> Callable[[Sampler], int | None]:
     """Sometimes a number, from which a list is made once the sizes are known."""
-    return lambda dice: dice.below(256) if dice.one_in(odds) else None
+    return lambda sampler: sampler.below(256) if sampler.one_in(odds) else None
 
 
 # The things that a call is drawn from, and that a sequence changes one at a time. Some are not yet
 # the field of their name: `_Recurrents.realised` makes them agree with each other.
-_TRAITS: dict[str, Callable[[Dice], Any]] = {
-    **dict.fromkeys(_AXES, Dice.size),
+_TRAITS: dict[str, Callable[[Sampler], Any]] = {
+    **dict.fromkeys(_AXES, Sampler.size),
     "same": _of({None: 8, ("steps", "batch"): 1, ("hidden_size", "input_size"): 1}),
     "fill": _of({None: 45, -1: 1, 0: 1, 1: 1}),  # H against the size that a preferred kernel holds
     "empty": _of({None: 60, "steps": 1, "batch": 1}),
@@ -63,20 +63,20 @@ _TRAITS: dict[str, Callable[[Dice], Any]] = {
     "mode": _of({"inference": 3, "training": 7, "eval": 1}),
     "unbatched": _of({False: 15, True: 1}),
     "state": _of({False: 1, True: 3}),
-    "gradients": lambda dice: dice.subset(_GRADIENTS) if dice.one_in(2) else _GRADIENTS,
+    "gradients": lambda sampler: sampler.subset(_GRADIENTS) if sampler.one_in(2) else _GRADIENTS,
     "nan_padding": _of({False: 1, True: 1}),
     "nan_weight": _of({False: 4, True: 1}),
     "late_backward": _of({False: 2, True: 1}),
     "container": _of({"array": 8, "tensor": 8, "bounded batch": 1, "bounded time": 1}),
-    "scales": lambda dice: dice.pick(_SCALES),
-    "seed": Dice.seed,
-    "weight_seed": Dice.seed,
-    "dropout_seed": lambda dice: dice.below(2**64),
-    "prefer": Dice.seed,
+    "scales": lambda sampler: sampler.pick(_SCALES),
+    "seed": Sampler.seed,
+    "weight_seed": Sampler.seed,
+    "dropout_seed": lambda sampler: sampler.below(2**64),
+    "prefer": Sampler.seed,
     "lengths": _pattern(3),
     "resets": _pattern(5),
     "nan_at": _pattern(25),
-    "views": lambda dice: dice.views(_ARGUMENTS),
+    "views": lambda sampler: sampler.views(_ARGUMENTS),
 }
 # None repeats a call. New weights count for more, since every optimiser step brings them.
 _CHANGES = (None, "weight_seed", "weight_seed", "mode", "dropout", *_TRAITS)
@@ -90,21 +90,21 @@ def cases(abilities: Abilities) -> st.SearchStrategy[Case]:
 
     @st.composite
     def change(draw: st.DrawFn) -> dict[str, Any]:
-        name = Dice(draw).pick(_CHANGES)
-        return {name: _TRAITS[name](Dice(draw))} if name else {}
+        name = Sampler(draw).pick(_CHANGES)
+        return {name: _TRAITS[name](Sampler(draw))} if name else {}
 
     changes = st.lists(change(), min_size=1, max_size=5)
 
     @st.composite
     def case(draw: st.DrawFn) -> Case:
-        dice = Dice(draw)
-        family = dice.pick(families)
+        sampler = Sampler(draw)
+        family = sampler.pick(families)
         if family == "program":
-            prefer = preferences.chosen(dice.seed(), "program")
-            return (replace(draw_program(dice, abilities.float64), prefer=prefer),)
+            prefer = preferences.chosen(sampler.seed(), "program")
+            return (replace(draw_program(sampler, abilities.float64), prefer=prefer),)
         if family == "gates":
-            return (_gates(dice, abilities, preferences),)
-        sequence = [{name: trait(dice) for name, trait in _TRAITS.items()}]
+            return (_gates(sampler, abilities, preferences),)
+        sequence = [{name: trait(sampler) for name, trait in _TRAITS.items()}]
         if family == "epoch":
             sequence = _epoch(sequence[0], abilities)
         for changed in draw(changes) if family == "sequence" else ():
@@ -127,19 +127,19 @@ class _Preferences:
 
     def __init__(self, kernels: tuple[str, ...]) -> None:
         # By the kind of call, the groups of kernels that compete for one job.
-        self._rivals: dict[str, dict[str, list[str]]] = {"lstm": {}, "gru": {}, "program": {}}
+        self._groups: dict[str, dict[str, list[str]]] = {"lstm": {}, "gru": {}, "program": {}}
         for name in (*kernels, SHORT_LAUNCHES, SHORT_SUMS) if kernels else ():
             cell, loop = re.search("lstm|gru", name), re.search("(forward|backward)_", name)
             job = loop[0] if loop else name.partition("[")[0]
-            for kind in [cell[0]] if cell else self._rivals:
-                self._rivals[kind].setdefault(job, []).append(name)
+            for kind in [cell[0]] if cell else self._groups:
+                self._groups[kind].setdefault(job, []).append(name)
 
     def chosen(self, seed: int, kind: str) -> tuple[str, ...]:
         """None for a quarter of the seeds; else one kernel each for most of the jobs."""
         if seed % 4 == 0:
             return ()
-        groups = self._rivals[kind].values()
-        # With rivals, leaving the choice to the device is one more alternative.
+        groups = self._groups[kind].values()
+        # Among several kernels, leaving the choice to the device is one more alternative.
         picks = (n % (len(g) + 1) for g, n in zip(groups, _numbers(seed, len(groups)), strict=True))
         return tuple(group[pick - 1] for group, pick in zip(groups, picks, strict=True) if pick)
 
@@ -228,16 +228,18 @@ def _resets(pattern: int | None, T: int, B: int) -> tuple[tuple[int, int], ...] 
     return tuple(divmod(hit, B) for hit in hits.tolist())
 
 
-def _gates(dice: Dice, abilities: Abilities, preferences: _Preferences) -> Gates:
-    leading = [dice.below(5) + 1 if not dice.one_in(30) else 0 for _ in range(dice.below(3))]
-    scale = dice.pick((1.0, 8.0, _SATURATING))
+def _gates(sampler: Sampler, abilities: Abilities, preferences: _Preferences) -> Gates:
+    leading = [
+        sampler.below(5) + 1 if not sampler.one_in(30) else 0 for _ in range(sampler.below(3))
+    ]
+    scale = sampler.pick((1.0, 8.0, _SATURATING))
     return Gates(
-        shape=(*leading, dice.size()),
-        dtype="float64" if dice.one_in(4) and abilities.float64 else "float32",
-        gradients=dice.subset(("grad_h", "grad_c")),
-        container=dice.pick(("array", "tensor", "tensor")),
-        seed=dice.seed(),
-        scales=dict.fromkeys(dice.subset(("preactivation", "c_prev")), scale),
-        prefer=preferences.chosen(dice.seed(), "lstm"),
-        views=dice.views(("preactivation", "c_prev", "grad_h", "grad_c")),
+        shape=(*leading, sampler.size()),
+        dtype="float64" if sampler.one_in(4) and abilities.float64 else "float32",
+        gradients=sampler.subset(("grad_h", "grad_c")),
+        container=sampler.pick(("array", "tensor", "tensor")),
+        seed=sampler.seed(),
+        scales=dict.fromkeys(sampler.subset(("preactivation", "c_prev")), scale),
+        prefer=preferences.chosen(sampler.seed(), "lstm"),
+        views=sampler.views(("preactivation", "c_prev", "grad_h", "grad_c")),
     )

@@ -1,4 +1,4 @@
-"""Draws tensor programs. Each move adds one operation, after the operands that it needs."""
+"""Draws tensor programs. Each action adds one operation, after the operands that it needs."""
 
 import contextlib
 import math
@@ -10,150 +10,153 @@ from hypothesis import strategies as st
 
 from metalrnn._tools.fuzz import shapes
 from metalrnn._tools.fuzz.builder import LARGEST, Builder
-from metalrnn._tools.fuzz.case import Program
-from metalrnn._tools.fuzz.dice import Dice, weighted
+from metalrnn._tools.fuzz.case import TensorProgram
+from metalrnn._tools.fuzz.sampler import Sampler, weighted
 from metalrnn._tools.fuzz.shapes import Bounded, Refusal, Shape
 
-_MOVES_AT_MOST = 12
+_ACTIONS_AT_MOST = 12
 _TILED_SIDES = (8, 15, 16, 17, 31, 32, 33, 65)
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
-def draw_program(dice: Dice, float64: bool) -> Program:
-    builder = Builder(dice, float64)
-    move = _move(builder)
+def draw_program(sampler: Sampler, float64: bool) -> TensorProgram:
+    builder = Builder(sampler, float64)
+    action = _action(builder)
     with contextlib.suppress(Refusal):  # a step that must raise ends the program
-        for _ in range(_MOVES_AT_MOST):
-            if not dice.draw(move):
+        for _ in range(_ACTIONS_AT_MOST):
+            if not sampler.draw(action):
                 break
-    return Program(steps=tuple(builder.steps))
+    return TensorProgram(steps=tuple(builder.steps))
 
 
 @st.composite
-def _move(draw: st.DrawFn, builder: Builder) -> bool:
-    """A strategy of its own, so that Hypothesis can delete a move as a whole."""
-    dice = Dice(draw)
-    if builder.steps and not dice.below(9):
+def _action(draw: st.DrawFn, builder: Builder) -> bool:
+    """A strategy of its own, so that Hypothesis can delete an action as a whole."""
+    sampler = Sampler(draw)
+    if builder.steps and not sampler.below(9):
         return False
-    dice.pick(_MOVES)(builder, builder.recent())
+    sampler.pick(_ACTIONS)(builder, builder.recent())
     return True
 
 
 def _index(b: Builder, t: int) -> None:
     key: list[Any] = []
     for size in b.shape(t):
-        if b.dice.one_in(8) and len(b.shape(t)) + key.count(None) < 8:
+        if b.sampler.one_in(8) and len(b.shape(t)) + key.count(None) < 8:
             key.append(None)
-        key.append((None, None, None) if isinstance(size, Bounded) else _item(b.dice, size))
+        key.append((None, None, None) if isinstance(size, Bounded) else _item(b.sampler, size))
     b.add("index", t, key=tuple(key))
 
 
 def _slice(b: Builder, t: int) -> None:
     if shape := b.shape(t):
         bounded = [axis for axis, size in enumerate(shape) if isinstance(size, Bounded)]
-        axis = b.dice.pick(bounded or [0])
-        b.add("slice", t, axis=axis, start=b.dice.below(3), step=b.dice.below(2) + 1)
+        axis = b.sampler.pick(bounded or [0])
+        b.add("slice", t, axis=axis, start=b.sampler.below(3), step=b.sampler.below(2) + 1)
 
 
-def _item(dice: Dice, size: int) -> Any:
-    if size and dice.one_in(5):
-        return dice.below(2 * size) - size
-    step = dice.pick((1, 1, 1, 2, -1, -1, 3, -2))
-    low, high = dice.pick((0, 0, 1, 1, 2, size // 2)), dice.pick((size, size, size - 1, size // 2))
+def _item(sampler: Sampler, size: int) -> Any:
+    if size and sampler.one_in(5):
+        return sampler.below(2 * size) - size
+    step = sampler.pick((1, 1, 1, 2, -1, -1, 3, -2))
+    low, high = (
+        sampler.pick((0, 0, 1, 1, 2, size // 2)),
+        sampler.pick((size, size, size - 1, size // 2)),
+    )
     return (low, high, step) if step > 0 else (high, low - 1 if low else None, step)
 
 
 def _rearrange(b: Builder, t: int) -> None:
-    shape, dice = b.shape(t), b.dice
-    op = dice.pick(("expand_dims", "permute_dims", "permute_dims", "flip", "squeeze", "reshape"))
+    shape, sampler = b.shape(t), b.sampler
+    op = sampler.pick(("expand_dims", "permute_dims", "permute_dims", "flip", "squeeze", "reshape"))
     if op == "permute_dims":
         left = list(range(len(shape)))
-        b.add(op, t, axes=tuple(left.pop(-1 - dice.below(len(left))) for _ in shape))
+        b.add(op, t, axes=tuple(left.pop(-1 - sampler.below(len(left))) for _ in shape))
     elif op == "flip" and shape:
-        b.add(op, t, axis=dice.below(len(shape)))
+        b.add(op, t, axis=sampler.below(len(shape)))
     elif op == "squeeze" and 1 in shape:
         b.add(op, t, axis=shape.index(1))
     elif op == "reshape" and shapes.is_static(shape) and len(shape) > 1:
-        sizes, axis = tuple(map(shapes.real, shape)), dice.below(len(shape) - 1)
+        sizes, axis = tuple(map(shapes.real, shape)), sampler.below(len(shape) - 1)
         merged = (*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :])
-        b.add(op, t, shape=dice.pick((merged, sizes[::-1], (math.prod(sizes),))))
+        b.add(op, t, shape=sampler.pick((merged, sizes[::-1], (math.prod(sizes),))))
     elif len(shape) < 8:
-        b.add("expand_dims", t, axis=dice.below(len(shape) + 1))
+        b.add("expand_dims", t, axis=sampler.below(len(shape) + 1))
 
 
 def _as_strided(b: Builder, t: int) -> None:
-    shape = tuple(b.dice.below(5) + 1 for _ in range(b.dice.below(3) + 1))
-    strides = tuple(b.dice.pick((1, 2, 0, -1, 3, -4, 5)) for _ in shape)
+    shape = tuple(b.sampler.below(5) + 1 for _ in range(b.sampler.below(3) + 1))
+    strides = tuple(b.sampler.pick((1, 2, 0, -1, 3, -4, 5)) for _ in shape)
     reach = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-    offset = b.dice.pick((0, 1, 12)) - sum(r for r in reach if r < 0)
+    offset = b.sampler.pick((0, 1, 12)) - sum(r for r in reach if r < 0)
     storage = b.array((offset + sum(r for r in reach if r > 0) + 1,), b.dtype(t))
     b.add("as_strided", storage, shape=shape, strides=strides, offset=offset)
 
 
 def _convert(b: Builder, t: int) -> None:
-    if b.dice.one_in(3):
+    if b.sampler.one_in(3):
         b.add("copy", t)
     else:
         b.add("astype", t, dtype=b.any_dtype())
 
 
 def _transpose(b: Builder, t: int) -> None:
-    """Planes large enough for a tiled copy, which chains of other moves seldom make."""
-    planes = b.dice.pick(((), (), (2,)))
-    shape = (*planes, b.dice.pick(_TILED_SIDES), b.dice.pick(_TILED_SIDES))
+    """Planes large enough for a tiled copy, which chains of other actions seldom make."""
+    planes = b.sampler.pick(((), (), (2,)))
+    shape = (*planes, b.sampler.pick(_TILED_SIDES), b.sampler.pick(_TILED_SIDES))
     t = b.operand(shape, b.any_dtype())
-    if b.dice.one_in(2):
+    if b.sampler.one_in(2):
         t = b.add("take", t, b.add("nonzero", b.mask(shape[:1]), axis=0), axis=0)
     axes = (*range(len(planes)), len(shape) - 1, len(shape) - 2)
     b.add("copy", b.add("permute_dims", t, axes=axes))
 
 
 def _join(b: Builder, t: int) -> None:
-    shape, dice = b.shape(t), b.dice
+    shape, sampler = b.shape(t), b.sampler
     static = [axis for axis, size in enumerate(shape) if isinstance(size, int)]
     if b.elements(shape) * 3 > LARGEST:
         return
-    if static and dice.one_in(2) and 0 not in shape:
-        axis = dice.pick(static)
-        other = b.operand((*shape[:axis], dice.below(3), *shape[axis + 1 :]), b.dtype(t))
-        b.add("concat", *dice.pick(((t, other), (other, t, t))), axis=axis)
+    if static and sampler.one_in(2) and 0 not in shape:
+        axis = sampler.pick(static)
+        other = b.operand((*shape[:axis], sampler.below(3), *shape[axis + 1 :]), b.dtype(t))
+        b.add("concat", *sampler.pick(((t, other), (other, t, t))), axis=axis)
     elif len(shape) < 8:
-        b.add("stack", t, b.operand(shape, b.dtype(t)), axis=dice.below(len(shape) + 1))
+        b.add("stack", t, b.operand(shape, b.dtype(t)), axis=sampler.below(len(shape) + 1))
 
 
 def _take(b: Builder, t: int) -> None:
     if b.shape(t):
-        axis = b.dice.below(len(b.shape(t)))
+        axis = b.sampler.below(len(b.shape(t)))
         b.add("take", t, b.indices(t, axis), axis=axis)
 
 
 def _bound(b: Builder, t: int) -> None:
     """Pick rows by a mask, which makes a bounded size."""
-    shape, dice = b.shape(t), b.dice
+    shape, sampler = b.shape(t), b.sampler
     if not shape:
         return
-    if dice.one_in(3):
-        b.add("select", t, b.mask(shape[: dice.below(min(len(shape), 2)) + 1], "bool"))
-    elif dice.one_in(5):
-        b.add("nonzero", t, axis=dice.below(len(shape)))
+    if sampler.one_in(3):
+        b.add("select", t, b.mask(shape[: sampler.below(min(len(shape), 2)) + 1], "bool"))
+    elif sampler.one_in(5):
+        b.add("nonzero", t, axis=sampler.below(len(shape)))
     else:
-        axis = dice.below(len(shape))
+        axis = sampler.below(len(shape))
         b.add("take", t, b.add("nonzero", b.mask((shape[axis],)), axis=0), axis=axis)
 
 
 def _compact_many(b: Builder, t: int) -> None:
     """Rarely, since it is slow: a mask with more threadgroups than one of them has threads."""
-    if b.dice.one_in(8):
+    if b.sampler.one_in(8):
         b.add("nonzero", b.array((130 * 4096 + 1,), "bool"), axis=0)
         b.forget(2)
 
 
 def _mix_bounds(b: Builder, t: int) -> None:
     """Two sizes that print alike may differ, and must not be taken for each other."""
-    size = b.dice.below(6) + 2
+    size = b.sampler.below(6) + 2
     first, second = (b.add("nonzero", b.mask((size,)), axis=0) for _ in range(2))
     if shapes.real(b.shape(first)[0]) != shapes.real(b.shape(second)[0]):
-        b.add(b.dice.pick(("add", "lt", "matmul")), first, second)
+        b.add(b.sampler.pick(("add", "lt", "matmul")), first, second)
 
 
 def _write(b: Builder, t: int) -> None:
@@ -163,11 +166,11 @@ def _write(b: Builder, t: int) -> None:
         kind, ("iadd", "isub", "imul")
     )
     shape = b.shape(t)
-    if shape and b.dice.one_in(4):
+    if shape and b.sampler.one_in(4):
         source = b.add("flip", t, axis=0)  # it overlaps the destination
     else:
-        source = b.partner(shape, b.dtype(t))
-    b.add(b.dice.pick(("assign", "assign", *arithmetic)), t, source)
+        source = b.other_operand(shape, b.dtype(t))
+    b.add(b.sampler.pick(("assign", "assign", *arithmetic)), t, source)
 
 
 def _scatter(b: Builder, t: int) -> None:
@@ -175,71 +178,73 @@ def _scatter(b: Builder, t: int) -> None:
     if not shape:
         return
     t = t if b.is_writable(t) else b.add("copy", t)
-    if dtype != "bool" and not b.dice.one_in(3):
-        axis = b.dice.below(len(shape))
+    if dtype != "bool" and not b.sampler.one_in(3):
+        axis = b.sampler.below(len(shape))
         indices = b.indices(t, axis)
         values = b.operand(shapes.taken(shape, b.shape(indices), axis), dtype)
         b.add("index_add", t, indices, values, axis=axis)
-    elif b.dice.one_in(3):
-        b.add("put", t, b.mask(shape[:1], "bool"), b.partner(shape[1:], dtype))
+    elif b.sampler.one_in(3):
+        b.add("put", t, b.mask(shape[:1], "bool"), b.other_operand(shape[1:], dtype))
     else:
-        indices = b.indices(t, 0, may_stray=False)
+        indices = b.indices(t, 0, may_overrun=False)
         b.add("put", t, indices, b.operand(shapes.taken(shape, b.shape(indices), 0), dtype))
 
 
 def _arithmetic(b: Builder, t: int) -> None:
-    kind, dice = np.dtype(b.dtype(t)).kind, b.dice
+    kind, sampler = np.dtype(b.dtype(t)).kind, b.sampler
     ops = [*(("add", "sub", "mul", "truediv") * 2 if kind != "b" else ()), *_COMPARISONS]
-    op = dice.pick(ops + ([] if kind == "f" else ["and_", "or_", "xor", "invert"]))
+    op = sampler.pick(ops + ([] if kind == "f" else ["and_", "or_", "xor", "invert"]))
     if op == "invert":
         b.add(op, t)
         return
-    is_mixed = kind != "b" and op not in ("and_", "or_", "xor") and dice.one_in(6)
-    other = b.partner(b.shape(t), b.relative(b.dtype(t)) if is_mixed else b.dtype(t))
-    b.add(op, *dice.pick(((t, other), (other, t))))
+    is_mixed = kind != "b" and op not in ("and_", "or_", "xor") and sampler.one_in(6)
+    other = b.other_operand(b.shape(t), b.relative(b.dtype(t)) if is_mixed else b.dtype(t))
+    b.add(op, *sampler.pick(((t, other), (other, t))))
 
 
 def _where(b: Builder, t: int) -> None:
-    b.add("where", b.mask(b.shape(t), "bool"), t, b.partner(b.shape(t), b.dtype(t)))
+    b.add("where", b.mask(b.shape(t), "bool"), t, b.other_operand(b.shape(t), b.dtype(t)))
 
 
 def _activation(b: Builder, t: int) -> None:
     t = b.floats(t)
-    name = b.dice.pick(("sigmoid", "tanh"))
+    name = b.sampler.pick(("sigmoid", "tanh"))
     y = b.add(name, t)
-    if b.dice.below(3):
+    if b.sampler.below(3):
         b.add(f"{name}_backward", b.operand(b.shape(y), b.dtype(y)), y)
 
 
 def _loss(b: Builder, t: int) -> None:
     p = b.add("sigmoid", b.floats(t))
     target = b.operand(b.shape(p), b.dtype(p), whole=(0, 1))
-    if b.dice.one_in(3):
+    if b.sampler.one_in(3):
         target = b.add("sigmoid", target)
-    if b.dice.one_in(2):
+    if b.sampler.one_in(2):
         b.add("binary_cross_entropy", p, target)
     else:
         b.add("sigmoid_backward", b.add("binary_cross_entropy_backward", p, target), p)
 
 
 def _reduce(b: Builder, t: int) -> None:
-    if b.shape(t) and b.dice.one_in(4):
-        t = b.add("slice", t, axis=0, start=shapes.room(b.shape(t)[0]), step=1)  # leaves nothing
-    axes = b.dice.subset(range(len(b.shape(t))))
+    if b.shape(t) and b.sampler.one_in(4):
+        t = b.add(
+            "slice", t, axis=0, start=shapes.capacity(b.shape(t)[0]), step=1
+        )  # leaves nothing
+    axes = b.sampler.subset(range(len(b.shape(t))))
     options = {"axis": axes[0] if len(axes) == 1 else axes} if axes else {}
-    b.add(b.dice.pick(("sum", "sum", "mean")), t, **options, keepdims=b.dice.one_in(4))
+    b.add(b.sampler.pick(("sum", "sum", "mean")), t, **options, keepdims=b.sampler.one_in(4))
 
 
 def _product(b: Builder, t: int) -> None:
     if not b.shape(t) or b.dtype(t) == "bool":
         return
-    shape, dice = b.shape(t), b.dice
-    width = min(dice.size(), max(1, LARGEST // max(b.elements(shape), 1)) * 2)
-    batch: Shape = shape[:-2] if dice.one_in(2) else ()
-    if dice.one_in(3) and len(shape) > 1:
+    shape, sampler = b.shape(t), b.sampler
+    width = min(sampler.size(), max(1, LARGEST // max(b.elements(shape), 1)) * 2)
+    batch: Shape = shape[:-2] if sampler.one_in(2) else ()
+    if sampler.one_in(3) and len(shape) > 1:
         b.add("matmul", b.operand((*batch, width, shape[-2]), b.dtype(t)), t)
     else:
-        right: Shape = (shape[-1],) if dice.one_in(6) else (*batch, shape[-1], width)
+        right: Shape = (shape[-1],) if sampler.one_in(6) else (*batch, shape[-1], width)
         b.add("matmul", t, b.operand(right, b.dtype(t)))
 
 
@@ -264,4 +269,4 @@ _WEIGHTS: dict[Callable[[Builder, int], None], int] = {
     _mix_bounds: 2,
     _compact_many: 1,
 }
-_MOVES = weighted(_WEIGHTS)
+_ACTIONS = weighted(_WEIGHTS)

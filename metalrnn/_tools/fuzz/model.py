@@ -7,7 +7,7 @@ import numpy as np
 
 from metalrnn._tools.fuzz import schema, shapes
 from metalrnn._tools.fuzz.arrays import Array
-from metalrnn._tools.fuzz.case import Program, Step
+from metalrnn._tools.fuzz.case import Statement, TensorProgram
 from metalrnn._tools.fuzz.operations import OPERATIONS, Operation
 from metalrnn._tools.fuzz.shapes import Bounded, Refusal, Shape
 
@@ -71,7 +71,7 @@ class _NumPy:
 _NUMPY = _NumPy()
 
 
-class Machine:
+class Interpreter:
     """The values of a program so far, by step."""
 
     def __init__(self) -> None:
@@ -79,21 +79,21 @@ class Machine:
         self._elements = 0
 
     @np.errstate(all="ignore")
-    def run(self, step: Step) -> Value:
+    def run(self, step: Statement) -> Value:
         operation, given = OPERATIONS[step.op], [self.values[n] for n in step.inputs]
         inputs = [value.data for value in given]
         if step.op.startswith(_OF_FLOATS) and any(data.dtype.kind != "f" for data in inputs):
             raise TypeError(f"{step.op} takes floats")
         shape = operation.shape(*(value.shape for value in given), **step.options)
         if step.op in ("nonzero", "select"):
-            bound = math.prod(map(shapes.room, given[-1].shape))
+            bound = math.prod(map(shapes.capacity, given[-1].shape))
             shape = (Bounded(len(self.values), bound, int(np.count_nonzero(inputs[-1]))), *shape)
         self._count(shape, step)
 
         result = operation.call(_NUMPY, *inputs, **step.options)
         if operation.effect == "write":
             value = Value(
-                None, (), np.where(_is_wild(inputs[0]), np.inf, 0) if operation.rounds else 0
+                None, (), np.where(_is_extreme(inputs[0]), np.inf, 0) if operation.rounds else 0
             )
         elif operation.effect == "view" or step.op == "scalar":
             value = Value(result, shape)
@@ -102,29 +102,29 @@ class Machine:
         self.values.append(value)
         return value
 
-    def _count(self, shape: Shape, step: Step) -> None:
-        size = math.prod(filter(None, map(shapes.room, shape)))
-        depth = shapes.room(self.values[step.inputs[0]].shape[-1]) if step.op == "matmul" else 0
+    def _count(self, shape: Shape, step: Statement) -> None:
+        size = math.prod(filter(None, map(shapes.capacity, shape)))
+        depth = shapes.capacity(self.values[step.inputs[0]].shape[-1]) if step.op == "matmul" else 0
         self._elements += size + size * depth // 64
         if size > schema.MAX_ELEMENTS or self._elements > _MOST_ELEMENTS or len(shape) > 8:
-            raise ValueError(f"a result of shape {tuple(map(shapes.room, shape))} is too large")
+            raise ValueError(f"a result of shape {tuple(map(shapes.capacity, shape))} is too large")
 
 
-def values(program: Program) -> list[Value]:
+def values(program: TensorProgram) -> list[Value]:
     """Each step's result, up to one that must raise. `schema.Invalid` if a step is ill formed."""
-    machine = Machine()
+    interpreter = Interpreter()
     for number, step in enumerate(program.steps):
         try:
-            machine.run(step)
+            interpreter.run(step)
         except Refusal:
             break
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             raise schema.Invalid(f"steps[{number}] cannot be run: {error}") from None
-    return machine.values
+    return interpreter.values
 
 
 def _with_slack(
-    step: Step, operation: Operation, inputs: list[Any], result: Array, shape: Shape
+    step: Statement, operation: Operation, inputs: list[Any], result: Array, shape: Shape
 ) -> Value:
     if step.op == "astype" and inputs[0].dtype.kind == "f" and result.dtype.kind in "iu":
         fits = np.trunc(inputs[0].astype(np.float64)) == result
@@ -138,9 +138,9 @@ def _with_slack(
         sizes = operation.call(_NUMPY, *map(np.abs, wide), **step.options)
         epsilon = max(np.finfo(result.dtype).eps, np.finfo(np.float32).eps)
         slack = _TERM_ULPS * float(epsilon) * sizes
-        return Value(exact, shape, np.where(_is_wild(sizes.astype(result.dtype)), np.inf, slack))
+        return Value(exact, shape, np.where(_is_extreme(sizes.astype(result.dtype)), np.inf, slack))
     # Fast math promises nothing about infinities, but a NaN must stay one.
-    undefined = _is_wild(exact)
+    undefined = _is_extreme(exact)
     if exact.shape == np.broadcast_shapes(*(data.shape for data in wide)):
         has_nan = sum(map(np.isnan, wide)) > 0
         undefined = (undefined | (sum(map(np.isinf, wide)) > 0)) & ~(has_nan & np.isnan(exact))
@@ -151,7 +151,7 @@ def _with_slack(
     return Value(exact, shape, np.where(undefined, np.inf, slack))
 
 
-def _is_wild(data: Array) -> Any:
+def _is_extreme(data: Array) -> Any:
     """Where floats are NaN, infinite or within a rounding of it."""
     if data.dtype.kind != "f":
         return False

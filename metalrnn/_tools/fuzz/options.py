@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from metalrnn._tools.fuzz import arguments
 from metalrnn._tools.fuzz.case import Recurrent
-from metalrnn._tools.fuzz.targets import Factories, Refused
+from metalrnn._tools.fuzz.targets import FactoryTarget, Refused
 
 # An LSTM can be complete without these, so any exception on the simplest use of one is a refusal.
 _EXTRAS = (
@@ -21,10 +21,10 @@ _EXTRAS = (
 )
 
 
-class Lacks:
+class MissingOptions:
     """Finds out by trying each option alone, once."""
 
-    def __init__(self, target: Factories) -> None:
+    def __init__(self, target: FactoryTarget) -> None:
         self._target = target
         self._failures: dict[tuple[str, str], Exception | None] = {}
 

@@ -47,7 +47,7 @@ class Reference:
             limit = max(limit, _SLACK * precision * self._plain_errors(nudge)[name])
             if error <= limit:
                 return
-        compare.require_close(name, got, want, limit, lambda: self._rivals(name))
+        compare.require_close(name, got, want, limit, lambda: self._known_faults(name))
 
     def _plain_errors(self, nudge: float) -> dict[str, float]:
         """What a plain float32 run loses on the case, with its weights moved by this share."""
@@ -61,7 +61,7 @@ class Reference:
             self._plain[nudge] = {name: e if np.isfinite(e) else 0 for name, e in errors.items()}
         return self._plain[nudge]
 
-    def _rivals(self, name: str) -> dict[str, Array]:
+    def _known_faults(self, name: str) -> dict[str, Array]:
         """What some well-known faults would give for a result."""
         call, want = self._call, self.want[name]
         if layer := re.search(r"_l(\d+)", name):

@@ -1,6 +1,6 @@
 """What `metalrnn fuzz` prints."""
 
-from metalrnn._tools.fuzz.case import Call, Gates, Program
+from metalrnn._tools.fuzz.case import Call, Gates, TensorProgram
 from metalrnn._tools.fuzz.casefile import changed_fields
 from metalrnn._tools.fuzz.runner import Finding, Summary
 
@@ -38,7 +38,7 @@ def finding(found: Finding) -> str:
 
 
 def _describe(call: Call) -> str:
-    if isinstance(call, Program):
+    if isinstance(call, TensorProgram):
         return "tensor program: " + ", ".join(step.op for step in call.steps)
     sizes = (
         [] if isinstance(call, Gates) else [f"{s}={getattr(call, n)}" for n, s in _SIZES.items()]

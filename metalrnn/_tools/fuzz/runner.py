@@ -52,7 +52,7 @@ class Summary:
         self.kernels.update(outcome.kernels)
 
 
-def run_patiently(worker: Worker, case: Case) -> Outcome:
+def run_with_retry(worker: Worker, case: Case) -> Outcome:
     """Only a case that runs out of time twice has hung: a first run may have had to compile."""
     outcome = worker.run(case)
     if outcome.problem is not None and outcome.problem.kind == "hang":
@@ -73,7 +73,7 @@ def fuzz(
     try:
         for number in itertools.count() if cases is None else range(cases):
             case = stream[number]
-            outcome = run_patiently(worker, case)
+            outcome = run_with_retry(worker, case)
             summary.count(case, outcome)
             summary.seconds = time.monotonic() - start
             after_case()

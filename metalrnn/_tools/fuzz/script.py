@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from metalrnn._tools.fuzz import arrays
-from metalrnn._tools.fuzz.case import Call, Gates, Program, Recurrent
+from metalrnn._tools.fuzz.case import Call, Gates, Recurrent, TensorProgram
 from metalrnn._tools.fuzz.check_program import MISSING_CHECK
 from metalrnn._tools.fuzz.check_recurrent import ONE_MASK
 from metalrnn._tools.fuzz.compare import Problem
@@ -24,7 +24,7 @@ from metalrnn._tools.fuzz.targets import Abilities, Interface, Target
 # What a script may use, each after those that use it.
 _HELPERS = (
     *(arrays.contents, arrays.as_tensor, arrays.bounded, arrays.bounded_rows),
-    *(arrays.layout_of, arrays.disguise, arrays.integers, arrays.uniform),
+    *(arrays.layout_of, arrays.as_view, arrays.integers, arrays.uniform),
 )
 _IMPORTS = {
     "hashlib.": "import hashlib",
@@ -71,7 +71,7 @@ def _case(finding: Finding, writer: ArrayWriter, device: str | None) -> Iterator
     waiting: list[str] = []
     for index, call in enumerate(case):
         is_late = False
-        if isinstance(call, Program):
+        if isinstance(call, TensorProgram):
             lines = program_lines(call, device)
         elif isinstance(call, Gates):
             lines = gates_lines(call, device)

@@ -4,8 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from metalrnn._tools.fuzz import arguments, arrays, operations
-from metalrnn._tools.fuzz.arguments import Recipe
-from metalrnn._tools.fuzz.case import Gates, Program, Recurrent, Step
+from metalrnn._tools.fuzz.arguments import ArraySpec
+from metalrnn._tools.fuzz.case import Gates, Recurrent, Statement, TensorProgram
 from metalrnn._tools.fuzz.check_recurrent import module_key
 from metalrnn._tools.fuzz.spelling import Source, spell, spell_index
 
@@ -19,15 +19,15 @@ class Lines(NamedTuple):
     unseeded: str = ""  # an expression for y from one more training call
 
 
-def program_lines(call: Program, device: str | None) -> Lines:
+def program_lines(call: TensorProgram, device: str | None) -> Lines:
     return Lines([_step(f"t{number}", step, device) for number, step in enumerate(call.steps)], [])
 
 
 def gates_lines(call: Gates, device: str | None) -> Lines:
-    recipes = arguments.gate_inputs(call)
+    specs = arguments.gate_inputs(call)
     given = Source("preactivation"), Source("c_prev")
     backward = _MR.lstm_gates_backward(*given, **_named(call.gradients), device=device)
-    lines = [*_arrays(recipes), *_contained(call, list(recipes), device)]
+    lines = [*_arrays(specs), *_contained(call, list(specs), device)]
     lines.append(f"h, c = {_MR.lstm_gates(*given, device=device)}")
     return Lines([*lines, f"grad_preactivation, grad_c_prev = {backward}"], [])
 
@@ -38,7 +38,7 @@ class ArrayWriter:
     def __init__(self, factories: dict[str, str], device: str | None) -> None:
         self._factories, self._device = factories, device
         self._modules: dict[tuple[object, ...], str] = {}
-        self._loaded: dict[str, dict[str, Recipe]] = {}
+        self._loaded: dict[str, dict[str, ArraySpec]] = {}
 
     def lines(self, call: Recurrent, suffix: str) -> Lines:
         """`suffix` keeps what a late backward pass needs apart from the next call's names."""
@@ -49,17 +49,17 @@ class ArrayWriter:
         rnn, weights = self._modules[key], arguments.weights(call)
         if self._loaded.get(rnn) != weights:
             self._loaded[rnn] = weights
-            items = (f"    {name!r}: {_expression(recipe)}," for name, recipe in weights.items())
+            items = (f"    {name!r}: {_expression(spec)}," for name, spec in weights.items())
             lines += ["weights = {", *items, "}"]
             lines += [line for n, r in weights.items() for line in _nans(f"weights[{n!r}]", r)]
             lines += self._load(rnn)
 
-        recipes, controls = arguments.inputs(call), arguments.step_controls(call)
-        lines += _arrays(recipes)
+        specs, controls = arguments.inputs(call), arguments.step_controls(call)
+        lines += _arrays(specs)
         for name, data in controls.items():
             view = call.views.get(name)
-            lines.append(f"{name} = {Source('disguise')(data, *view) if view else spell(data)}")
-        passes = self._passes(call, Source(rnn), [*recipes, *controls], suffix)
+            lines.append(f"{name} = {Source('as_view')(data, *view) if view else spell(data)}")
+        passes = self._passes(call, Source(rnn), [*specs, *controls], suffix)
         return passes._replace(forward=lines + passes.forward)
 
     def gradient(self, of: str) -> str:
@@ -151,7 +151,7 @@ class TorchWriter(ArrayWriter):
         return Lines(lines, backward if outputs else [], f"{forward}[0].data.cpu()")
 
 
-def _step(name: str, step: Step, device: str | None) -> str:
+def _step(name: str, step: Statement, device: str | None) -> str:
     operation, options = operations.OPERATIONS[step.op], step.options
     inputs = [Source(f"t{number}") for number in step.inputs]
     if step.op == "array":
@@ -197,19 +197,19 @@ def _outputs(call: Recurrent) -> str:
     return "y, (h, c)" if call.kind == "lstm" else "y, h"
 
 
-def _expression(recipe: Recipe) -> Source:
-    dtype = () if recipe.dtype == "float32" else (recipe.dtype,)
-    made = Source("uniform")(recipe.key, recipe.shape, recipe.scale, *dtype)
-    return Source("disguise")(made, *recipe.view) if recipe.view else made
+def _expression(spec: ArraySpec) -> Source:
+    dtype = () if spec.dtype == "float32" else (spec.dtype,)
+    made = Source("uniform")(spec.key, spec.shape, spec.scale, *dtype)
+    return Source("as_view")(made, *spec.view) if spec.view else made
 
 
-def _arrays(recipes: dict[str, Recipe]) -> list[str]:
+def _arrays(specs: dict[str, ArraySpec]) -> list[str]:
     lines = []
-    for name, recipe in recipes.items():
-        lines.append(f"{name} = {_expression(recipe)}")
-        lines += _nans(name, recipe)
+    for name, spec in specs.items():
+        lines.append(f"{name} = {_expression(spec)}")
+        lines += _nans(name, spec)
     return lines
 
 
-def _nans(name: str, recipe: Recipe) -> list[str]:
-    return [f"{name}[{spell_index(index)}] = np.nan" for index in recipe.nans]
+def _nans(name: str, spec: ArraySpec) -> list[str]:
+    return [f"{name}[{spell_index(index)}] = np.nan" for index in spec.nans]

@@ -33,7 +33,7 @@ def real(size: Size) -> int:
     return size.real if isinstance(size, Bounded) else size
 
 
-def room(size: Size) -> int:
+def capacity(size: Size) -> int:
     return size.bound if isinstance(size, Bounded) else size
 
 
@@ -75,7 +75,7 @@ def of_view(call: Callable[..., Any]) -> Callable[..., Shape]:
 
 def sliced(a: Shape, axis: int, start: int, step: int) -> Shape:
     size = a[axis]
-    bound, count = (len(range(start, whole, step)) for whole in (room(size), real(size)))
+    bound, count = (len(range(start, whole, step)) for whole in (capacity(size), real(size)))
     cut = Bounded(size.origin, bound, count) if isinstance(size, Bounded) else count
     return (*a[:axis], cut, *a[axis + 1 :])
 

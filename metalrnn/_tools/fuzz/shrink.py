@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from metalrnn._tools.fuzz.case import Call, Case, Program
+from metalrnn._tools.fuzz.case import Call, Case, TensorProgram
 from metalrnn._tools.fuzz.casefile import MAX_CALLS
 from metalrnn._tools.fuzz.compare import Problem
 from metalrnn._tools.fuzz.runner import Finding
@@ -18,16 +18,16 @@ _HANG_SECONDS = 2.0  # a guess is enough while shrinking, since the result is ch
 
 def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
     stream, trials = Stream(worker.abilities, seed), _Trials(worker, finding.problem)
-    patience = worker.timeout
+    timeout = worker.timeout
     if finding.problem.kind == "hang":
-        worker.timeout = min(patience, _HANG_SECONDS)
+        worker.timeout = min(timeout, _HANG_SECONDS)
     small = finding.case
     # Hypothesis needs hundreds of attempts: too slow if each loses the process or draws a program.
-    if finding.problem.kind in ("wrong", "error") and not isinstance(small[0], Program):
+    if finding.problem.kind in ("wrong", "error") and not isinstance(small[0], TensorProgram):
         small = stream.shrink(finding.number, trials.fails, _ATTEMPTS)
     trials.extend()
     small = _tidy(small, trials.fails)
-    worker.timeout = patience
+    worker.timeout = timeout
 
     for case in [small] if small == finding.case else [small, finding.case]:
         if problem := trials.afresh(case):

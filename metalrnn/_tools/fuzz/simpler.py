@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields, replace
 from typing import Any
 
 from metalrnn._tools.fuzz import casefile, model, shapes
-from metalrnn._tools.fuzz.case import Call, Case, Gates, Program, Recurrent, Step
+from metalrnn._tools.fuzz.case import Call, Case, Gates, Recurrent, Statement, TensorProgram
 from metalrnn._tools.fuzz.schema import Invalid
 
 _AXES = ("steps", "batch", "input_size", "hidden_size")
@@ -33,7 +33,7 @@ def _simpler_calls(call: Call) -> Iterator[Call]:
     if isinstance(call, Recurrent):
         yield from _smaller_recurrents(call)
     yield replace(call, prefer=())
-    yield from _simpler_programs(call) if isinstance(call, Program) else _plainer(call)
+    yield from _simpler_programs(call) if isinstance(call, TensorProgram) else _plainer(call)
     for name in call.prefer:
         yield replace(call, prefer=tuple(other for other in call.prefer if other != name))
 
@@ -77,7 +77,7 @@ def _plainer(call: Recurrent | Gates) -> Iterator[Call]:
         yield replace(call, scales={k: v for k, v in call.scales.items() if k != name})
 
 
-def _simpler_programs(program: Program) -> Iterator[Program]:
+def _simpler_programs(program: TensorProgram) -> Iterator[TensorProgram]:
     steps = program.steps
     for count in range(1, len(steps)):
         yield replace(program, steps=steps[:count])
@@ -85,9 +85,9 @@ def _simpler_programs(program: Program) -> Iterator[Program]:
     dtypes = {number: str(getattr(value.data, "dtype", "")) for number, value in values.items()}
     for number in reversed(range(len(steps))):
         is_used = any(number in step.inputs for step in steps)
-        heirs = [n for n in steps[number].inputs if dtypes.get(n) == dtypes.get(number)]
-        for heir in heirs if is_used else [number]:
-            yield replace(program, steps=_without(steps, number, heir))
+        replacements = [n for n in steps[number].inputs if dtypes.get(n) == dtypes.get(number)]
+        for replacement in replacements if is_used else [number]:
+            yield replace(program, steps=_without(steps, number, replacement))
     for number, value in values.items():
         if steps[number].inputs and dtypes[number] and shapes.is_static(value.shape):
             fresh = _fresh(steps[steps[number].inputs[0]], value.shape, dtypes[number])
@@ -103,28 +103,31 @@ def _simpler_programs(program: Program) -> Iterator[Program]:
                 yield replace(program, steps=tuple(map(_near_the_start, resized)))
 
 
-def _without(steps: tuple[Step, ...], number: int, heir: int) -> tuple[Step, ...]:
-    """Those that used the step's result get the heir's."""
+def _without(steps: tuple[Statement, ...], number: int, replacement: int) -> tuple[Statement, ...]:
+    """Those that used the step's result get the replacement's."""
     return tuple(
-        replace(step, inputs=tuple(heir if n == number else n - (n > number) for n in step.inputs))
+        replace(
+            step,
+            inputs=tuple(replacement if n == number else n - (n > number) for n in step.inputs),
+        )
         for step in (*steps[:number], *steps[number + 1 :])
     )
 
 
-def _fresh(source: Step, shape: shapes.Shape, dtype: str) -> Step:
+def _fresh(source: Statement, shape: shapes.Shape, dtype: str) -> Statement:
     """An array to stand for a step's result, with values like those of the step's input."""
     contents = source.options if source.op == "array" else {}
-    return Step("array", (), contents | {"shape": shape, "dtype": dtype})
+    return Statement("array", (), contents | {"shape": shape, "dtype": dtype})
 
 
-def _resized(step: Step, changes: dict[int, int]) -> Step:
+def _resized(step: Statement, changes: dict[int, int]) -> Statement:
     if "shape" not in step.options:
         return step
     shape = tuple(changes.get(size, size) for size in step.options["shape"])
     return replace(step, options=step.options | {"shape": shape})
 
 
-def _near_the_start(step: Step) -> Step:
+def _near_the_start(step: Statement) -> Statement:
     """Indices that still fit when their axis has shrunk."""
     if "whole" not in step.options or step.options.get("dtype") not in ("int32", "int64"):
         return step

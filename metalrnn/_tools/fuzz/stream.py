@@ -65,7 +65,7 @@ class Stream:
         with contextlib.suppress(_Fails):
             test.hypothesis.fuzz_one_input(self._bytes(number))
         is_recording = False
-        with _no_litter(), contextlib.suppress(_Fails, _Enough):
+        with _temporary_home(), contextlib.suppress(_Fails, _Enough):
             test()
         return failing[-1]
 
@@ -90,7 +90,7 @@ def _property(cases: st.SearchStrategy[Case], check: Callable[[Case], None]) -> 
 
 
 @contextlib.contextmanager
-def _no_litter() -> Iterator[None]:
+def _temporary_home() -> Iterator[None]:
     """Hypothesis keeps caches in the current folder unless it is told otherwise."""
     with tempfile.TemporaryDirectory() as folder:
         set_hypothesis_home_dir(folder)

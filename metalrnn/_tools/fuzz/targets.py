@@ -62,7 +62,7 @@ class Interface(NamedTuple):
 USUAL_INTERFACE = Interface(uses_torch=True, packs=True)
 
 
-class Network(Protocol):
+class TargetModule(Protocol):
     """One module of the target."""
 
     interface: Interface
@@ -75,7 +75,7 @@ class Network(Protocol):
         """The forward pass, and a function that runs the backward pass."""
 
 
-class Library:
+class DeviceTarget:
     """metalrnn on one device."""
 
     def __init__(self, name: str) -> None:
@@ -89,28 +89,28 @@ class Library:
             device.name,
         )
 
-    def network(self, call: Recurrent) -> Network:
+    def network(self, call: Recurrent) -> TargetModule:
         make: Callable[..., Any] = mr.LSTM if call.kind == "lstm" else mr.GRU
         options = call.constructor() | {"device": self.device, "dtype": call.dtype}
-        return ArrayNetwork(make(call.input_size, call.hidden_size, **options), self.device)
+        return ArrayModule(make(call.input_size, call.hidden_size, **options), self.device)
 
 
-class Factories:
+class FactoryTarget:
     """Callables that take the arguments of `torch.nn.LSTM` or `torch.nn.GRU`, by cell."""
 
     def __init__(self, name: str, factories: dict[str, Callable[..., Any]]) -> None:
         self._factories = factories
         self.abilities = Abilities(name, tuple(factories))
 
-    def network(self, call: Recurrent) -> Network:
+    def network(self, call: Recurrent) -> TargetModule:
         module = self._construct(call)
         if "torch" in sys.modules and isinstance(module, sys.modules["torch"].nn.Module):
-            from metalrnn._tools.fuzz.torch_network import TorchNetwork
+            from metalrnn._tools.fuzz.torch_module import TorchModule
 
-            return TorchNetwork(module, call.dtype)
+            return TorchModule(module, call.dtype)
         if call.dtype != "float32":
             raise Refused(call.dtype)
-        return ArrayNetwork(module, None)
+        return ArrayModule(module, None)
 
     def _construct(self, call: Recurrent) -> Any:
         factory = functools.partial(self._factories[call.kind], call.input_size, call.hidden_size)
@@ -123,24 +123,24 @@ class Factories:
             raise Refused(f"{type(error).__name__}: {error}") from error
 
 
-def open_target(target: Target) -> Library | Factories:
+def open_target(target: Target) -> DeviceTarget | FactoryTarget:
     if target.source is None:
-        return Library(target.device)
+        return DeviceTarget(target.device)
     module, _, attribute = target.source.partition(":")
     if module == "torch" and attribute in TORCH_DEVICES:
-        from metalrnn._tools.fuzz.torch_network import torch_factories
+        from metalrnn._tools.fuzz.torch_module import torch_factories
 
-        return Factories(target.source, torch_factories(attribute))
+        return FactoryTarget(target.source, torch_factories(attribute))
     if not module or not attribute or module == "torch":
         choices = ", ".join(f"torch:{device}" for device in TORCH_DEVICES)
         raise TargetError(f"a target must be {choices} or package.module:factory")
     found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     if not callable(found):
         raise TargetError(f"{attribute} must be callable, got {type(found).__name__}")
-    return Factories(target.source, {"gru" if "gru" in attribute.lower() else "lstm": found})
+    return FactoryTarget(target.source, {"gru" if "gru" in attribute.lower() else "lstm": found})
 
 
-class ArrayNetwork:
+class ArrayModule:
     """A module with the interface of `metalrnn.LSTM` or `metalrnn.GRU`."""
 
     interface = Interface(uses_torch=False)

@@ -121,7 +121,7 @@ class Worker:
                 allowed = _COMPILE_FACTOR * seconds
             problem = Problem("hang", f"no answer within {allowed:.0f} seconds")
         except (EOFError, OSError):
-            problem = Problem("crash", self._post_mortem())
+            problem = Problem("crash", self._crash_report())
         self.reset()
         raise _Lost(problem)
 
@@ -135,7 +135,7 @@ class Worker:
             seconds -= _POLL_SECONDS / max(1.0, os.getloadavg()[0] / (os.cpu_count() or 1))
         return False
 
-    def _post_mortem(self) -> str:
+    def _crash_report(self) -> str:
         assert self._process is not None
         try:
             status = self._process.wait(5)

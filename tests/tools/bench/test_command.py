@@ -79,7 +79,7 @@ def test_wrong_usage_gets_a_message(arguments, message):
 def test_every_suite_has_work_on_each_of_its_devices():
     for suite, devices in plan.SUITES.items():
         for device in devices:
-            assert list(suites.steps(suites.Selection(device, (suite,)))), (suite, device)
+            assert list(suites.measurements(suites.Selection(device, (suite,)))), (suite, device)
 
 
 def test_the_page_is_rewritten_from_results(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from metalrnn._tools.fuzz import arguments, arrays, casefile
-from metalrnn._tools.fuzz.model import Machine
+from metalrnn._tools.fuzz.model import Interpreter
 from metalrnn._tools.fuzz.stream import Stream
 from tests.tools.fuzz.support import InProcess
 
@@ -52,10 +52,10 @@ def test_a_version_1_file_stands_for_the_same_arrays_for_ever():
             | arguments.step_controls(call)
         ).values()
     ]
-    machine = Machine()
+    interpreter = Interpreter()
     assert digest(found) == "29a9e8053a261957"
     assert digest(arguments.build(arguments.gate_inputs(gates)).values()) == "4da5dd77447cdb8c"
-    assert digest([machine.run(step).data for step in program.steps]) == "878302edeb0d0588"
+    assert digest([interpreter.run(step).data for step in program.steps]) == "878302edeb0d0588"
     assert InProcess().run(casefile.loads(VERSION_1)).problem is None
 
 

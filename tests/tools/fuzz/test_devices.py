@@ -2,16 +2,16 @@
 
 import pytest
 
-from metalrnn._tools.fuzz import founding
+from metalrnn._tools.fuzz import known_faults
 from metalrnn._tools.fuzz.compare import Problem
 from metalrnn._tools.fuzz.runner import Finding, fuzz
 from metalrnn._tools.fuzz.stream import Stream
 from tests.tools.fuzz.support import InProcess, planted, run_script, script_of
 
 
-@pytest.mark.parametrize("name", founding.CASES)
-def test_a_founding_case_passes(device, name):
-    assert InProcess(device=device).run(founding.CASES[name]).problem is None
+@pytest.mark.parametrize("name", known_faults.CASES)
+def test_a_known_fault_is_absent(device, name):
+    assert InProcess(device=device).run(known_faults.CASES[name]).problem is None
 
 
 def test_the_cpu_is_clean_and_every_kernel_is_reached():

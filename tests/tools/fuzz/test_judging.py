@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from metalrnn._tools.fuzz import arguments, compare
-from metalrnn._tools.fuzz.case import Program, Recurrent, Step
+from metalrnn._tools.fuzz.case import Recurrent, Statement, TensorProgram
 from metalrnn._tools.fuzz.reference import Reference
 from tests.tools.fuzz.support import InProcess
 
@@ -41,12 +41,12 @@ def test_what_float32_must_lose_on_saturated_gates_is_no_finding(device):
 
 def test_what_float32_must_lose_in_the_slope_of_a_saturated_tanh_is_no_finding(device):
     steps = (
-        Step("array", (), {"shape": (7, 8), "seed": 23651, "scale": 120.0}),
-        Step("tanh", (0,)),
-        Step("array", (), {"shape": (7, 8), "seed": 60882, "specials": True}),
-        Step("tanh_backward", (2, 1)),
+        Statement("array", (), {"shape": (7, 8), "seed": 23651, "scale": 120.0}),
+        Statement("tanh", (0,)),
+        Statement("array", (), {"shape": (7, 8), "seed": 60882, "specials": True}),
+        Statement("tanh_backward", (2, 1)),
     )
-    assert InProcess(device=device).run((Program(steps=steps),)).problem is None
+    assert InProcess(device=device).run((TensorProgram(steps=steps),)).problem is None
 
 
 def test_a_well_conditioned_case_gets_the_plain_tolerance():

@@ -23,7 +23,7 @@ def torch_factories(device: str) -> dict[str, Callable[..., Any]]:
     }
 
 
-class TorchNetwork:
+class TorchModule:
     def __init__(self, module: Any, dtype: str) -> None:
         try:
             self._module = module.double() if dtype == "float64" else module

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from metalrnn._tools.bench import memory, plan
-from metalrnn._tools.bench.crew import Crew, WorkerError, environment
+from metalrnn._tools.bench.workers import WorkerError, Workers, environment
 
 
 def eventually(condition):
@@ -31,39 +31,39 @@ def has_ended(pid):
 
 
 def test_only_the_worker_in_use_is_awake():
-    with Crew() as crew:
-        first, second = crew.call("a", os.getpid), crew.call("b", os.getpid)
+    with Workers() as workers:
+        first, second = workers.call("a", os.getpid), workers.call("b", os.getpid)
         eventually(lambda: status(first) == psutil.STATUS_STOPPED)
-        assert crew.call("a", os.getpid) == first
+        assert workers.call("a", os.getpid) == first
         eventually(lambda: status(second) == psutil.STATUS_STOPPED)
     assert has_ended(first) and has_ended(second)
 
 
 def test_a_worker_that_prints_raises_or_dies_can_be_called_again():
-    with Crew() as crew:
-        assert crew.call("a", os.write, 1, b"noise\n") == 6
+    with Workers() as workers:
+        assert workers.call("a", os.write, 1, b"noise\n") == 6
         with pytest.raises(WorkerError, match="ValueError: invalid literal"):
-            crew.call("a", int, "x")
+            workers.call("a", int, "x")
         with pytest.raises(WorkerError, match="ended with status 7"):
-            crew.call("a", os._exit, 7)
-        assert crew.call("a", int, "5") == 5
+            workers.call("a", os._exit, 7)
+        assert workers.call("a", int, "5") == 5
 
 
 def test_all_libraries_get_our_thread_count(monkeypatch):
     monkeypatch.setenv("METALRNN_NUM_THREADS", "3")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert environment("torch")["OMP_NUM_THREADS"] == "3"
-    assert environment(plan.CROWDED)["METALRNN_NUM_THREADS"] == "12"
+    assert environment(plan.OVERSUBSCRIBED)["METALRNN_NUM_THREADS"] == "12"
 
 
 PARENT = """
 import os, signal, time
-from metalrnn._tools.bench.crew import Crew
+from metalrnn._tools.bench.workers import Workers
 signal.signal(signal.SIGINT, signal.default_int_handler)
-with Crew() as crew:
-    print(crew.call("stopped", os.getpid), crew.call("busy", os.getpid), flush=True)
+with Workers() as workers:
+    print(workers.call("stopped", os.getpid), workers.call("busy", os.getpid), flush=True)
     while True:
-        crew.call("busy", time.sleep, 0.2)
+        workers.call("busy", time.sleep, 0.2)
 """
 
 
@@ -79,13 +79,13 @@ def test_no_worker_outlives_its_parent(how):
     eventually(lambda: has_ended(stopped) and has_ended(busy))
 
 
-def weigh_after_a_higher_peak():
+def measure_after_a_higher_peak():
     np.ones(60_000_000, np.uint8)
     return memory.resident_growth(lambda: b"x" * 20_000_000), memory.resident_growth(list)
 
 
 def test_memory_is_seen_below_an_earlier_peak():
-    with Crew() as crew:
-        some, none = crew.call("a", weigh_after_a_higher_peak)
+    with Workers() as workers:
+        some, none = workers.call("a", measure_after_a_higher_peak)
     assert some == pytest.approx(20e6, rel=0.2)
     assert none < 2e6

@@ -44,7 +44,7 @@ def _below(limit: int) -> st.SearchStrategy[int]:
     return st.integers(0, limit - 1)
 
 
-class Dice:
+class Sampler:
     def __init__(self, draw: st.DrawFn) -> None:
         self.draw = draw
 

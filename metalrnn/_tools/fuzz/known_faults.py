@@ -1,9 +1,9 @@
-"""The faults that this library exists to end, as cases. `metalrnn doctor` runs them."""
+"""Inputs on which other libraries have failed, as cases. `metalrnn doctor` runs them."""
 
 from dataclasses import replace
 from typing import Any
 
-from metalrnn._tools.fuzz.case import Case, Gates, Program, Recurrent, Step
+from metalrnn._tools.fuzz.case import Case, Gates, Recurrent, Statement, TensorProgram
 
 _ALL = ("grad_y", "grad_h", "grad_c")
 _TRAINED = Recurrent("lstm", 4, 2, 3, 5, mode="training", state=True, gradients=_ALL)
@@ -13,19 +13,19 @@ def _lstm(**changes: Any) -> Case:
     return (replace(_TRAINED, **changes),)
 
 
-def _step(op: str, *inputs: int, **options: Any) -> Step:
-    return Step(op, inputs, options)
+def _step(op: str, *inputs: int, **options: Any) -> Statement:
+    return Statement(op, inputs, options)
 
 
-def _program(*steps: Step) -> Case:
-    return (Program(steps=steps),)
+def _program(*steps: Statement) -> Case:
+    return (TensorProgram(steps=steps),)
 
 
-def _rows(source: int, start: int, stop: int) -> Step:
+def _rows(source: int, start: int, stop: int) -> Statement:
     return _step("index", source, key=((start, stop, 1),))
 
 
-def _mask(seed: int) -> Step:
+def _mask(seed: int) -> Statement:
     return _step("array", shape=(80,), dtype="bool", whole=(0, 79), seed=seed)
 
 

@@ -32,14 +32,14 @@ def environment(process: str = "") -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
-        "METALRNN_NUM_THREADS": str(4 * threads if process == plan.CROWDED else threads),
+        "METALRNN_NUM_THREADS": str(4 * threads if process == plan.OVERSUBSCRIBED else threads),
     }
-    if process == plan.THRIFTY_TORCH:
+    if process == plan.TORCH_WITHOUT_TRIM:
         settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
     return {**os.environ, **settings}
 
 
-class Crew:
+class Workers:
     """Starts workers by name as they are needed, and ends them all with its `with` block."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Crew:
 
     def __exit__(self, *exception: object) -> None:
         for process in list(self._workers):
-            self.dismiss(process)
+            self.end(process)
 
     def call(
         self,
@@ -67,12 +67,12 @@ class Crew:
             failure, result = pickle.load(cast(IO[bytes], worker.stdout))
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             failure = f"its process ended with status {worker.wait()}"
-            self.dismiss(process)
+            self.end(process)
         if failure:
             raise WorkerError(failure)
         return cast(Result, result)
 
-    def dismiss(self, process: str) -> None:
+    def end(self, process: str) -> None:
         if worker := self._workers.pop(process, None):
             with contextlib.suppress(BrokenPipeError), worker:
                 worker.kill()

@@ -1,4 +1,4 @@
-"""What runs inside a worker: one library's call on one case, timed or weighed."""
+"""What runs inside a worker: one library's call on one case, timed or measured for memory."""
 
 import contextlib
 import importlib
@@ -16,14 +16,14 @@ from metalrnn._tools.bench.plan import Library
 _SAMPLE_SIZE = 1 << 16
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     library: Library
     case: Case
     device: str
     training: bool
 
 
-class Trial(NamedTuple):
+class PreparedCall(NamedTuple):
     """A call that is ready to be repeated. It returns once the device has finished."""
 
     call: Callable[[], Any]
@@ -33,29 +33,29 @@ class Trial(NamedTuple):
     peak_bytes: Callable[[Callable[[], Any]], int] = memory.resident_growth
 
 
-_prepared: dict[Job, Trial] = {}
+_prepared: dict[Workload, PreparedCall] = {}
 
 
-def build(job: Job) -> Trial:
-    module, function = job.library.builder.split(":")
+def build(workload: Workload) -> PreparedCall:
+    module, function = workload.library.builder.split(":")
     builder = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    trial: Trial = builder(job.case, job.device, job.training)
-    return trial
+    prepared: PreparedCall = builder(workload.case, workload.device, workload.training)
+    return prepared
 
 
-def prepare(job: Job) -> dict[str, Floats]:
-    """Build a job for `take_turn` and run it once. Returns a sample of each result."""
-    trial = _prepared[job] = build(job)
-    with trial.settings():
-        results = trial.results(trial.call())
+def prepare(workload: Workload) -> dict[str, Floats]:
+    """Build a workload for `time_calls` and run it once. Returns a sample of each result."""
+    prepared = _prepared[workload] = build(workload)
+    with prepared.settings():
+        results = prepared.results(prepared.call())
     return {name: _sample(values) for name, values in results.items()}
 
 
-def take_turn(job: Job, seconds: float) -> list[float]:
+def time_calls(workload: Workload, seconds: float) -> list[float]:
     """The times of as many calls as fit, and at least two: the first finds the caches cold."""
-    trial, clock = _prepared[job], time.perf_counter
-    call, times = trial.call, list[float]()
-    with trial.settings():
+    prepared, clock = _prepared[workload], time.perf_counter
+    call, times = prepared.call, list[float]()
+    with prepared.settings():
         deadline = clock() + seconds
         while len(times) < 2 or clock() < deadline:
             start = clock()
@@ -68,17 +68,19 @@ def forget() -> None:
     _prepared.clear()
 
 
-def peak_bytes(job: Job) -> int:
+def peak_bytes(workload: Workload) -> int:
     """The most memory that one call adds, its results included."""
     # Two steps first, so that loading the library's code and starting its threads do not count.
-    short = job.case._replace(T=min(job.case.T, 2), shortest=min(job.case.shortest, 1))
-    prepare(job._replace(case=short))
+    short = workload.case._replace(
+        T=min(workload.case.T, 2), shortest=min(workload.case.shortest, 1)
+    )
+    prepare(workload._replace(case=short))
     forget()
     if ours := sys.modules.get("metalrnn.backend.cpu.results"):  # a peer's process has none
         ours.release_kept()  # the call would use it without being charged
-    trial = build(job)
-    with trial.settings():
-        return trial.peak_bytes(trial.call)
+    prepared = build(workload)
+    with prepared.settings():
+        return prepared.peak_bytes(prepared.call)
 
 
 def _sample(values: Floats) -> Floats:
