@@ -10,6 +10,7 @@ if __name__ != "metalrnn.refimpl":  # a second name would poison Numba's on-disk
 from metalrnn.refimpl import _interrupts
 
 with _interrupts.interrupts_deferred():  # a half-imported Numba cannot be imported again
+    from metalrnn.refimpl.golden.dropout import dropout_mask
     from metalrnn.refimpl.golden.functions import (
         gru_backward,
         gru_forward,
@@ -17,8 +18,10 @@ with _interrupts.interrupts_deferred():  # a half-imported Numba cannot be impor
         lstm_forward,
         lstm_gates,
         lstm_gates_backward,
+        rnn_backward,
+        rnn_forward,
     )
-    from metalrnn.refimpl.golden.network import Gradients, dropout_mask
+    from metalrnn.refimpl.golden.network import Gradients
 
 __all__ = [
     "Gradients",
@@ -29,4 +32,6 @@ __all__ = [
     "lstm_forward",
     "lstm_gates",
     "lstm_gates_backward",
+    "rnn_backward",
+    "rnn_forward",
 ]

@@ -1,6 +1,8 @@
 """Pins the golden reference with two independent judges: float64 torch, and finite differences."""
 
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,10 +10,12 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from metalrnn import refimpl
+from metalrnn.refimpl.golden.functions import run_named
 from tests.support import assert_close
 
 T, B, I, H = 5, 3, 4, 6
-CELLS = [("LSTM", {}), ("LSTM", {"proj_size": 2}), ("GRU", {})]
+CELLS = [("LSTM", {}), ("LSTM", {"proj_size": 2}), ("GRU", {}), ("RNN", {})]
+CELLS += [("RNN", {"nonlinearity": "relu"})]
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -28,8 +32,7 @@ def build(cell, **options):
 
 def golden(cell, weights, x, state, grads=None, **options):
     """[y, h, c] or [y, h]; given their gradients, the backward pass instead."""
-    forward = refimpl.lstm_forward if cell == "LSTM" else refimpl.gru_forward
-    backward = refimpl.lstm_backward if cell == "LSTM" else refimpl.gru_backward
+    forward, backward = (getattr(refimpl, f"{cell.lower()}_{p}") for p in ("forward", "backward"))
     initial = tuple(state) if cell == "LSTM" else state[0]
     if grads is not None:
         incoming = dict(zip(("grad_y", "grad_h", "grad_c"), grads, strict=False))
@@ -37,6 +40,14 @@ def golden(cell, weights, x, state, grads=None, **options):
         return [g.x, g.h0, *([g.c0] if cell == "LSTM" else []), *g.weights.values()]
     y, final = forward(weights, x, initial, **options)
     return [y, *final] if cell == "LSTM" else [y, final]
+
+
+def activation(extra):
+    return {name: value for name, value in extra.items() if name == "nonlinearity"}
+
+
+def weights_of(module):
+    return {name: value.numpy() for name, value in module.state_dict().items()}
 
 
 def arrays(tensors):
@@ -59,9 +70,9 @@ def test_matches_float64_torch(cell, extra, ragged):
         grads = [torch.randn_like(output) for output in outputs]
         want = arrays([*outputs, *torch.autograd.grad(outputs, leaves, grads)])
 
-        weights = {name: value.numpy() for name, value in module.state_dict().items()}
+        weights = weights_of(module)
         call = cell, weights, x.detach().numpy(), arrays(state)
-        options = {"lengths": lengths, "batch_first": batch_first}
+        options = {"lengths": lengths, "batch_first": batch_first} | activation(extra)
         got = golden(*call, **options) + golden(*call, arrays(grads), **options)
         for mine, theirs in zip(got, want, strict=True):
             assert_close(mine, theirs, "float64")
@@ -70,9 +81,10 @@ def test_matches_float64_torch(cell, extra, ragged):
 @pytest.mark.parametrize(("cell", "extra"), CELLS)
 def test_gradients_match_finite_differences_with_every_option(cell, extra, rng):
     module, x, state = build(cell, num_layers=3, bidirectional=True, **extra)
-    weights = {name: value.numpy() for name, value in module.state_dict().items()}
+    weights = weights_of(module)
     call = cell, weights, x.numpy(), arrays(state)
     options = {"lengths": [4, 0, 5], "resets": rng.random((T, B)) < 0.3, "dropout": 0.4, "seed": 9}
+    options |= activation(extra)
     grads = [rng.standard_normal(output.shape) for output in golden(*call, **options)]
 
     def loss():
@@ -92,7 +104,7 @@ def test_gradients_match_finite_differences_with_every_option(cell, extra, rng):
 @pytest.mark.parametrize("cut_at_zero", [False, True])
 def test_a_reset_is_two_separate_torch_calls(cut_at_zero):
     module, x, state = build("LSTM", bidirectional=True)
-    weights = {name: value.numpy() for name, value in module.state_dict().items()}
+    weights = weights_of(module)
     resets = np.zeros((T, B), bool)
     resets[0], resets[2] = cut_at_zero, True
     y, h, c = golden("LSTM", weights, x.numpy(), arrays(state), resets=resets)
@@ -140,11 +152,80 @@ def test_dropout_masks_are_fair_and_independent():
         ({"state": (np.zeros((1, 1, H)), None)}, "h0 must have shape"),
         ({"lengths": [1, 2, T + 1]}, "lengths must be from"),
         ({"resets": np.zeros((B, T), bool)}, "resets must have shape"),
+        ({"state": (None,)}, r"state must be \(h0, c0\), got 1"),
         ({"weights": {}}, "weight_ih_l0"),
     ],
 )
 def test_refuses_what_its_loops_would_read_past(change, message):
     module, x, _ = build("LSTM")
-    weights = {name: value.numpy() for name, value in module.state_dict().items()}
+    weights = weights_of(module)
     with pytest.raises(ValueError, match=message):
         refimpl.lstm_forward(**{"weights": weights, "x": x.numpy()} | change)
+
+
+def test_relu_keeps_a_nan_and_has_no_slope_at_zero_as_in_torch():
+    module, x, state = build("RNN", nonlinearity="relu", bias=False)
+    x[1, 0, 2] = torch.nan
+    x[:2, 1] = state[0][:, 1] = 0  # this row's first two steps are exactly at the kink
+    outputs = module(x.requires_grad_(), state[0].requires_grad_())
+    grads = [torch.randn_like(output) for output in outputs]
+    want = arrays([*outputs, *torch.autograd.grad(outputs, [x, state[0]], grads)])
+    assert np.isnan(want[0][1:, 0]).all() and not want[2][:2, 1].any()
+
+    call = "RNN", weights_of(module), *arrays([x]), arrays(state)
+    got = golden(*call, nonlinearity="relu") + golden(*call, arrays(grads), nonlinearity="relu")
+    for mine, theirs in zip(got[:4], want, strict=True):
+        np.testing.assert_allclose(mine, theirs, rtol=0, atol=1e-12, equal_nan=True)
+
+
+@pytest.mark.parametrize(("cell", "extra"), CELLS)
+def test_a_cell_runs_by_its_name(cell, extra, rng):
+    module, x, state = build(cell, num_layers=2, bidirectional=True, **extra)
+    call = weights_of(module), x.numpy(), tuple(arrays(state))
+    steps = {"lengths": [4, 0, 5], "resets": rng.random((T, B)) < 0.3}
+    want = golden(cell, *call, **steps, **activation(extra))
+    grads = [rng.standard_normal(output.shape) for output in want]
+    want += golden(cell, *call, grads, **steps, **activation(extra))
+
+    y, final, g = run_named(module.mode.lower(), *call, *steps.values(), grads[0], grads[1:])
+    got = [y, *final, g.x, g.h0, *([] if g.c0 is None else [g.c0]), *g.weights.values()]
+    for mine, theirs in zip(got, want, strict=True):
+        np.testing.assert_array_equal(mine, theirs)
+
+
+def test_a_float32_run_rounds_as_float32_does():
+    module, x, state = build("GRU", num_layers=2, bidirectional=True)
+    call = "GRU", weights_of(module), x.numpy(), arrays(state), [np.ones((T, B, 2 * H))]
+    for plain, exact in zip(golden(*call, dtype="float32"), golden(*call), strict=True):
+        assert plain.dtype == np.float32 and (plain != exact.astype(np.float32)).any()
+        assert_close(plain, exact)
+
+
+def test_an_unknown_nonlinearity_is_refused():
+    module, x, _ = build("RNN")
+    with pytest.raises(ValueError, match="nonlinearity must be 'tanh' or 'relu', got 'gelu'"):
+        refimpl.rnn_forward(weights_of(module), x.numpy(), nonlinearity="gelu")
+
+
+def test_masked_elements_are_refused_and_a_mask_that_hides_nothing_is_not():
+    module, x, _ = build("GRU")
+    weights, x = weights_of(module), x.numpy()
+    for given in (np.ma.masked_greater(x, 1), list(np.ma.masked_greater(x, 1))):
+        with pytest.raises(ValueError, match=r"x must have a value.*np.ma.filled\(x"):
+            refimpl.gru_forward(weights, given)
+    with pytest.raises(ValueError, match="c_prev must have a value"):
+        refimpl.lstm_gates(x, np.ma.masked_greater(x[..., :1], 0))
+    y, _ = refimpl.gru_forward(weights, np.ma.masked_greater(x, 100))
+    np.testing.assert_array_equal(y, refimpl.gru_forward(weights, x)[0])
+
+
+def test_it_runs_without_the_tuned_kernels():
+    script = """
+import sys
+sys.modules["metalrnn.refimpl.tuned"] = None
+from metalrnn import refimpl
+y, _ = refimpl.rnn_forward({"weight_ih_l0": [[2]], "weight_hh_l0": [[3]]}, [[[1]], [[1]]],
+                           nonlinearity="relu")
+assert y.ravel().tolist() == [2, 8]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
