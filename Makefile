@@ -10,6 +10,9 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	$(DEV)/python -m pytest -n auto $(ARGS)
+ifeq ($(ARGS),)
+	$(DEV)/python -m pytest -n auto -p tests.pytorch.internals tests/pytorch
+endif
 
 lint: .venv/ready
 	$(DEV)/ruff check .

@@ -5,7 +5,3 @@ class DeviceError(RuntimeError):
     """A device cannot be used here, or failed to finish its work."""
 
     __module__ = "metalrnn"
-
-
-class UnrecordableError(Exception):
-    """The pass has to be run in the ordinary way."""

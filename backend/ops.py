@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
-from metalrnn.backend.protocol import Array, DType
+from metalrnn.backend.arrays import DTYPES, Array
 
 # In the order of `Operation` in the shaders.
 Operation: TypeAlias = Literal[
@@ -42,11 +42,6 @@ Operand: TypeAlias = Array | np.generic
 # What `Ops.locate` checks: an index lies in -size..size-1, and a length in 0..size.
 Check: TypeAlias = Literal["index", "length"]
 
-# In the order of the type codes in the kernels.
-DTYPES: tuple[DType, ...] = tuple(
-    np.dtype(name)
-    for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64".split()  # noqa: SIM905
-)
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _FLOAT_CODES = {code for dtype, code in _CODES.items() if dtype.kind == "f"}
 _INTEGERS = {dtype.itemsize: dtype for dtype in DTYPES if dtype.kind == "i"}

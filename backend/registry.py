@@ -3,6 +3,7 @@
 import importlib
 import warnings
 
+from metalrnn.backend.cpu.threads import HostTeam
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.resources import locks
@@ -40,11 +41,17 @@ def _is_present(name: str) -> bool:
     return True
 
 
+def open_cpu(team: HostTeam | None) -> Device:
+    """A new CPU device, on a host library's threads if it has a `team`."""
+    with locks.importing:
+        importlib.import_module("metalrnn.refimpl")  # it imports Numba safely from Ctrl-C
+        from metalrnn.backend.cpu.device import CpuDevice
+    return CpuDevice(team)
+
+
 def _open(name: str) -> Device:
     if name == "cpu":
-        with locks.importing:
-            from metalrnn.backend.cpu.device import CpuDevice
-        return CpuDevice()
+        return open_cpu(None)
     with locks.importing:
         from metalrnn.backend.gpu.device import GpuDevice
 

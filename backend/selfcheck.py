@@ -2,23 +2,22 @@
 
 import contextlib
 import hashlib
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from metalrnn import refimpl, shaders
-from metalrnn.backend import accuracy
+from metalrnn import shaders
+from metalrnn.backend import accuracy, cells
 from metalrnn.backend.errors import DeviceError
-from metalrnn.backend.parameters import layer_weights, named_shapes
-from metalrnn.backend.protocol import Array, Device, LayerSpec, State, Steps
+from metalrnn.backend.protocol import Device
 from metalrnn.backend.resources.storage import cache_dir
+from metalrnn.backend.sample import HostArray, Sample, Trial
+from metalrnn.backend.spec import LayerSpec
+from metalrnn.refimpl.golden.functions import run_named
 
-_FLOAT32 = np.dtype(np.float32)
-_SPECS = (
-    LayerSpec("lstm", 7, 21, proj_size=0, directions=2, bias=True, dtype=_FLOAT32),
-    LayerSpec("gru", 7, 21, proj_size=0, directions=2, bias=True, dtype=_FLOAT32),
-)
+_SPECS = [
+    LayerSpec(cell, 7, 21, proj_size=0, directions=2, bias=True, dtype=np.dtype(np.float32))
+    for cell in cells.BY_NAME.values()
+]
 
 
 def failure(device: Device) -> str | None:
@@ -37,75 +36,27 @@ def failure(device: Device) -> str | None:
 
 def layer_failure(device: Device, spec: LayerSpec, T: int, B: int) -> str | None:
     """What is wrong with both passes of one layer on random data, or None."""
-    inputs, weights = _draw(spec, T, B)
+    sample = Sample(spec, T, B)
+    if spec.bias:  # two units' gates go far past where Metal's fast tanh is NaN
+        sample.weights["bias_ih_l0"].reshape(-1, spec.hidden_size)[:, :2] = -120, 50
     try:
-        got = _run(device, spec, inputs, weights)
+        results = Trial(device, sample).results()
     except DeviceError as error:
         return str(error)
     tolerance = accuracy.TOLERANCE[spec.dtype]
-    for name, want in _expected(spec, inputs, weights).items():
-        miss = accuracy.error(got[name], want)
+    for got, (name, want) in zip(results, _expected(sample).items(), strict=True):
+        miss = accuracy.error(got, want)
         if not miss <= tolerance:
-            return f"the {spec.cell.upper()}'s {name} is off by {miss:.2g}, past {tolerance:g}"
+            return f"the {spec.cell.name.upper()}'s {name} is off by {miss:.2g}, past {tolerance:g}"
     return None
 
 
-_Named = dict[str, NDArray[Any]]
-
-
-def _draw(spec: LayerSpec, T: int, B: int) -> tuple[_Named, _Named]:
-    rng = np.random.default_rng(0)
-    D, H, P = spec.directions, spec.hidden_size, spec.output_size
-    shapes = {"x": (T, B, spec.input_size), "dy": (T, B, D * P), "h": (D, B, P), "dh": (D, B, P)}
-    if spec.cell == "lstm":
-        shapes |= {"c": (D, B, H), "dc": (D, B, H)}
-    inputs: _Named = {n: rng.standard_normal(s).astype(spec.dtype) for n, s in shapes.items()}
-    inputs["lengths"] = (T - np.arange(B) % T).astype(np.int32)
-    inputs["resets"] = np.arange(T * B).reshape(T, B) % 7 == 6
-    weights = {
-        name: (rng.uniform(-1, 1, shape) / H**0.5).astype(spec.dtype)
-        for name, shape in named_shapes([spec]).items()
-    }
-    if spec.bias:
-        weights["bias_ih_l0"][2 * H] = 120  # a candidate far past where Metal's fast tanh is NaN
-    return inputs, weights
-
-
-def _run(device: Device, spec: LayerSpec, inputs: _Named, weights: _Named) -> _Named:
-    def blank(like: NDArray[Any]) -> Array:
-        return device.empty(like.shape, spec.dtype)
-
-    def state(arrays: dict[str, Array], h: str, c: str) -> State:
-        return State(arrays[h], arrays.get(c))
-
-    given = {name: device.upload(a, a.dtype) for name, a in (inputs | weights).items()}
-    like = {"y": "dy", "h": "h", "c": "c", "grad x": "x", "grad h0": "h", "grad c0": "c"}
-    out = {name: blank(inputs[source]) for name, source in like.items() if source in inputs}
-    grads = {name: blank(array) for name, array in weights.items()}
-    saved = device.empty((*inputs["x"].shape[:2], device.saved_width(spec)), spec.dtype)
-
-    layer = device.layer(spec, layer_weights(given, spec, 0), frozen=False)
-    call = given["x"], state(given, "h", "c"), Steps(given["lengths"], given["resets"])
-    layer.forward(*call, out["y"], state(out, "h", "c"), saved)
-    incoming = given["dy"], state(given, "dh", "dc")
-    grad_x, grad_initial = out["grad x"], state(out, "grad h0", "grad c0")
-    layer.backward(*call, saved, *incoming, grad_x, grad_initial, layer_weights(grads, spec, 0))
-    out |= {f"grad {name}": array for name, array in grads.items()}
-    return {name: device.download(array) for name, array in out.items()}
-
-
-def _expected(spec: LayerSpec, inputs: _Named, weights: _Named) -> _Named:
-    x, steps = inputs["x"], (inputs["lengths"], inputs["resets"])
-    dy, dh = inputs["dy"], inputs["dh"]
-    if spec.cell == "lstm":
-        state = inputs["h"], inputs["c"]
-        y, (h, c) = refimpl.lstm_forward(weights, x, state, *steps)
-        g = refimpl.lstm_backward(
-            weights, x, state, *steps, grad_y=dy, grad_h=dh, grad_c=inputs["dc"]
-        )
-    else:
-        (y, h), c = refimpl.gru_forward(weights, x, inputs["h"], *steps), None
-        g = refimpl.gru_backward(weights, x, inputs["h"], *steps, grad_y=dy, grad_h=dh)
-    results = {"y": y, "h": h, "c": c, "grad x": g.x, "grad h0": g.h0, "grad c0": g.c0}
-    results |= {f"grad {name}": array for name, array in g.weights.items()}
+def _expected(sample: Sample) -> dict[str, HostArray]:
+    """In the order of `Trial.results`."""
+    inputs = sample.weights, sample.x, tuple(sample.state), sample.lengths, sample.resets
+    cell = sample.network.first.cell.name
+    y, final, g = run_named(cell, *inputs, sample.grad_y, tuple(sample.grad_state))
+    results: dict[str, HostArray | None] = {"y": y, **dict(zip("hc", final, strict=False))}
+    results |= {"grad x": g.x, "grad h0": g.h0, "grad c0": g.c0}
+    results |= {f"grad {name}": g.weights[name] for name in sample.weights}
     return {name: array for name, array in results.items() if array is not None}

@@ -4,6 +4,7 @@ from metalrnn._layers.calls import Gradients, Tape
 from metalrnn._layers.gates import lstm_gates, lstm_gates_backward
 from metalrnn._layers.gru import GRU
 from metalrnn._layers.lstm import LSTM
+from metalrnn._layers.rnn import RNN
 from metalrnn._tensor.core import Tensor
 from metalrnn._tensor.creation import asarray, astype, full, ones, zeros
 from metalrnn._tensor.dim import Dim
@@ -34,6 +35,7 @@ from metalrnn.backend.registry import available as devices
 __all__ = [
     "GRU",
     "LSTM",
+    "RNN",
     "DeviceError",
     "Dim",
     "Gradients",

@@ -2,12 +2,18 @@
 
 import numbers
 import secrets
+import sys
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from metalrnn.backend.protocol import DType
+from metalrnn.backend.arrays import DType
+
+# Their arrays convert to NumPy in silence while a gradient is being taken. Torch's and JAX's raise.
+_DIFFERENTIATING = ("mlx", "tensorflow")
+_NUMBERS = frozenset({bool, int, float})
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
@@ -57,6 +63,7 @@ def shape(name: str, got: tuple[Any, ...], expected: tuple[Any, ...], axes: str 
 def array(name: str, value: Any, kinds: str, expected: str) -> NDArray[Any]:
     """Host data whose type is of one of NumPy's `kinds`."""
     if type(value) is not np.ndarray:
+        unmasked(name, value)
         try:
             converted = np.asarray(value)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -71,7 +78,33 @@ def array(name: str, value: Any, kinds: str, expected: str) -> NDArray[Any]:
     return result
 
 
+def unmasked(name: str, value: Any) -> None:
+    """`np.asarray` would drop a mask, and give the values that it hides."""
+    if "numpy.ma" not in sys.modules:  # then no array has a mask
+        return
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list | tuple) and id(item) not in seen:
+            seen.add(id(item))
+            if not _NUMBERS.issuperset(map(type, item)):
+                pending += item
+        elif isinstance(item, np.ma.MaskedArray) and np.ma.is_masked(item):
+            raise ValueError(
+                f"{name} must have no masked elements, got {np.count_nonzero(item.mask):,}: "
+                "fill them first, as with .filled(0)"
+            )
+
+
 def floats(name: str, value: Any) -> NDArray[Any]:
+    """A layer's input, which may come from a library that differentiates its own arrays."""
+    library = type(value).__module__.partition(".")[0]
+    if library in _DIFFERENTIATING:
+        warnings.warn(
+            f"{name} is an array of {library}, but it is read as a NumPy array: no gradient flows "
+            "through this call. Use forward and backward, or pass np.asarray of it to say so",
+            stacklevel=5,
+        )
     return array(name, value, "f", "floats")
 
 

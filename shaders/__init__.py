@@ -13,6 +13,7 @@ from typing import NamedTuple
 __all__: list[str] = []
 
 _INCLUDE = re.compile(r'#include "(.+)"')
+_CELL_FILE = "the cell"  # its name in a compiler's messages
 
 
 class Shader(NamedTuple):
@@ -22,21 +23,24 @@ class Shader(NamedTuple):
     threads: int  # a group's size: a multiple of 32
     macros: tuple[tuple[str, int | str], ...]
     name: str  # unique and readable, for reports
+    cell_header: str  # the text that stands for `#include "{CELL}"`
 
     def source(self) -> str:
         # The macros follow Apple's header and carry a prefix, so that they cannot clash with it.
         lines = ["#include <metal_stdlib>", "using namespace metal;"]
         macros = {"THREADS": self.threads, **dict(self.macros)}
         lines += [f"#define MR_{name} {value}" for name, value in macros.items()]
-        return "\n".join(lines + _expand(_path_of(self.entry), macros, set())) + "\n"
+        expander = _Expander(macros, self.cell_header)
+        return "\n".join(lines + expander.lines(_path_of(self.entry))) + "\n"
 
 
 @functools.cache
-def variant(entry: str, threads: int, **macros: int | str) -> Shader:
+def variant(entry: str, threads: int, cell_header: str = "", **macros: int | str) -> Shader:
     """The kernel `entry` with each keyword defined as a macro: TILE=8 gives `MR_TILE`."""
     values = {key: int(v) if isinstance(v, bool) else v for key, v in sorted(macros.items())}
     settings = [f"threads={threads}", *(f"{key.lower()}={v}" for key, v in values.items())]
-    return Shader(entry, threads, tuple(values.items()), f"{entry}[{','.join(settings)}]")
+    name = f"{entry}[{','.join(settings)}]"
+    return Shader(entry, threads, tuple(values.items()), name, cell_header)
 
 
 @functools.cache
@@ -62,17 +66,25 @@ def _path_of(entry: str) -> str:
     return path
 
 
-def _expand(filename: str, macros: dict[str, int | str], seen: set[str]) -> list[str]:
-    """A file's lines with each header pasted in once. `#include "{CELL}.h"` names one by macro."""
-    seen.add(filename)
-    lines = [f'#line 1 "{filename}"']
-    for number, line in enumerate(read(filename).splitlines(), start=1):
-        include = _INCLUDE.fullmatch(line)
-        if include is None:
-            lines.append(line)
-            continue
-        header = include[1].format_map(macros)
-        if header not in seen:
-            lines += _expand(header, macros, seen)
-        lines.append(f'#line {number + 1} "{filename}"')
-    return lines
+class _Expander:
+    """Pastes each header in once. `#include "tensors/{NUMBERS}.h"` names a header by a macro."""
+
+    def __init__(self, macros: dict[str, int | str], cell_header: str) -> None:
+        self._names = macros | {"CELL": _CELL_FILE}
+        self._cell_header = cell_header
+        self._seen: set[str] = set()
+
+    def lines(self, filename: str) -> list[str]:
+        self._seen.add(filename)
+        text = self._cell_header if filename == _CELL_FILE else read(filename)
+        lines = [f'#line 1 "{filename}"']
+        for number, line in enumerate(text.splitlines(), start=1):
+            include = _INCLUDE.fullmatch(line)
+            if include is None:
+                lines.append(line)
+                continue
+            header = include[1].format_map(self._names)
+            if header not in self._seen:
+                lines += self.lines(header)
+            lines.append(f'#line {number + 1} "{filename}"')
+        return lines

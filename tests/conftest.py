@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import metalrnn as mr
+from metalrnn.backend.cpu import memory
 
 
 def pytest_addoption(parser):
@@ -33,3 +34,16 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def spoiled_scratch(monkeypatch):
+    """Each call on the CPU finds NaN all over its scratch memory."""
+    acquire = memory.pool.acquire
+
+    def spoiled(nbytes):
+        size, block = acquire(nbytes)
+        block.array[:] = 255
+        return size, block
+
+    monkeypatch.setattr(memory.pool, "acquire", spoiled)

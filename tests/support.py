@@ -1,10 +1,22 @@
 """Random cases, and their comparison with the golden reference."""
 
+from functools import partial
+
 import numpy as np
 
 import metalrnn as mr
 from metalrnn import refimpl
-from metalrnn.backend import accuracy
+from metalrnn.backend import accuracy, axes, network
+from metalrnn.backend.layout import contiguous
+from metalrnn.backend.program import Signature
+
+KINDS = {
+    "lstm": mr.LSTM,
+    "projected": partial(mr.LSTM, proj_size=3),
+    "gru": mr.GRU,
+    "tanh": mr.RNN,
+    "relu": partial(mr.RNN, nonlinearity="relu"),
+}
 
 
 def assert_close(got, want, dtype="float32", name="result"):
@@ -68,6 +80,9 @@ def reference(module, x, h0=None, c0=None, lengths=None, resets=None, seed=0, **
     forward, backward = refimpl.gru_forward, refimpl.gru_backward
     if isinstance(module, mr.LSTM):
         forward, backward = refimpl.lstm_forward, refimpl.lstm_backward
+    if isinstance(module, mr.RNN):
+        own = refimpl.rnn_forward, refimpl.rnn_backward
+        forward, backward = (partial(f, nonlinearity=module.nonlinearity) for f in own)
     arguments = module.state_dict(), x, state_of(module, h0, c0), lengths, resets
     options = {"batch_first": module.batch_first, "dropout": module.dropout, "seed": seed}
     return named(*forward(*arguments, **options), backward(*arguments, **options, **grads))
@@ -86,3 +101,18 @@ def check_against_reference(module, T, B, **overrides):
         for name, array in zip("yhc", (y, *parts), strict=False):
             assert_close(array, want[name], module.dtype, f"inference {name}")
     return got
+
+
+def planned(device, spec, mode, T, B, ragged=False):
+    """The program of a call on contiguous arrays, which wants every gradient."""
+    first, weights = spec.first, list(spec.weight_shapes().values())
+    state = axes.state_shapes(spec, "TBF", B)
+    shapes = [(T, B, first.input_size), *[*state, None][:2]]
+    shapes += [(B,), (T, B), (1,)] if ragged else [None] * 3
+    shapes, wanted = shapes + weights, ()
+    if mode == "backward":
+        wanted = True, True, len(state) > 1, False, False, False, *[True] * len(weights)
+        shapes += network.saved_shapes(device, spec, T, B)
+        shapes += [(T, B, first.directions * first.output_size), *state]
+    layouts = tuple(shape and contiguous(shape) for shape in shapes)
+    return network.plan(device, Signature(spec, mode, "TBF", layouts, 0.5 * ragged, wanted))

@@ -3,12 +3,13 @@
 import functools
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
+from metalrnn.backend.cell import Cell
 from metalrnn.backend.cpu import machine
-from metalrnn.backend.protocol import Cell, LayerSpec
 from metalrnn.backend.resources import tuning
+from metalrnn.backend.spec import LayerSpec
+from metalrnn.refimpl.tuned.cache_keys import source_digest
 from metalrnn.refimpl.tuned.drivers.backward import backward
 from metalrnn.refimpl.tuned.drivers.forward import forward
-from metalrnn.refimpl.tuned.jit import source_digest
 
 Method: TypeAlias = Literal["packed", "in_place", "blas"]
 Split: TypeAlias = Literal["serial", "rows", "units"]
@@ -29,12 +30,14 @@ _MOST_TURNS = 8  # each share has its own sums of the weights' gradients
 _BLAS_TOKENS, _BLAS_WEIGHTS = 256, 1 << 16  # the smallest product that counts as large
 
 
-class Call(NamedTuple):
+class Problem(NamedTuple):
+    """One pass of one layer."""
+
     spec: LayerSpec
     T: int  # at most
     B: int
     backward: bool
-    frozen: bool = False
+    prepacked: bool = False
     grad_x: bool = False
 
     @property
@@ -62,7 +65,7 @@ class Choice(NamedTuple):
 
 
 def kernel_name(cell: Cell, backward: bool, method: Method, split: Split) -> str:
-    return f"{cell}_{'backward' if backward else 'forward'}_{method}_{split}"
+    return f"{cell.name}_{'backward' if backward else 'forward'}_{method}_{split}"
 
 
 def ways() -> list[tuple[Method, Split]]:
@@ -75,7 +78,7 @@ def ways() -> list[tuple[Method, Split]]:
 def weight_count(spec: LayerSpec, recurrent_only: bool = False) -> int:
     """Of one direction."""
     depth = spec.output_size + (0 if recurrent_only else spec.input_size)
-    return (spec.gates * depth + spec.proj_size) * spec.hidden_size
+    return (spec.cell.gates * depth + spec.proj_size) * spec.hidden_size
 
 
 def core_seconds(spec: LayerSpec, T: int, B: int) -> float:
@@ -85,11 +88,11 @@ def core_seconds(spec: LayerSpec, T: int, B: int) -> float:
     return 2 * spec.directions * row * T * max(B, _FEW_ROWS) / FLOPS
 
 
-def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> Choice:
-    spec, B = call.spec, call.B
-    threads = max(1, min(threads, int(2 * call.seconds / SERIAL_SECONDS)))
-    shares = _shares(call, threads)
-    step = 2 * weight_count(spec, call.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS
+def choose(problem: Problem, threads: int, cores: int, preferred: frozenset[str]) -> Choice:
+    spec, B = problem.spec, problem.B
+    threads = max(1, min(threads, int(2 * problem.seconds / SERIAL_SECONDS)))
+    shares = _shares(problem, threads)
+    step = 2 * weight_count(spec, problem.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS
     shard_workers, shards = max(1, int(step / _MEMBER_SECONDS)), spec.directions * shares
     threads = min(threads, shards * shard_workers)
     shard_workers += (
@@ -98,32 +101,32 @@ def choose(call: Call, threads: int, cores: int, preferred: frozenset[str]) -> C
     workers = min(threads, cores)  # more could only take turns; the shares, and so the bits, stay
     usual: Split = "serial" if threads == 1 else "rows" if threads <= shards else "units"
 
-    asked = [way for way in ways() if kernel_name(spec.cell, call.backward, *way) in preferred]
-    method, split = asked[0] if asked else (_method(call), usual)
-    chunk_steps = _chunk_steps(call, method, -(-B // shares))
+    asked = [way for way in ways() if kernel_name(spec.cell, problem.backward, *way) in preferred]
+    method, split = asked[0] if asked else (_method(problem), usual)
+    chunk_steps = _chunk_steps(problem, method, -(-B // shares))
     if split != usual:
         # A small call then has the parts of a large one: uneven shares, and several chunks.
         shares = min(B, 3) if split == "rows" else 1
-        chunk_steps = min(chunk_steps, -(-call.T // 3))
+        chunk_steps = min(chunk_steps, -(-problem.T // 3))
         threads = shard_workers = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[
             split
         ]
-    name = kernel_name(spec.cell, call.backward, method, split)
+    name = kernel_name(spec.cell, problem.backward, method, split)
     pairing = None
     if shares == B and method != "in_place" and not spec.proj_size:
         parts = -(-threads // (spec.directions * shares))
-        pairing = Pairing(_MOST_GROUPS, parts) if asked else _pairing(call, parts)
+        pairing = Pairing(_MOST_GROUPS, parts) if asked else _pairing(problem, parts)
     return Choice(
         name, method, split, workers, shares, min(shard_workers, workers), chunk_steps, pairing
     )
 
 
-def _pairing(call: Call, parts: int) -> Pairing | None:
+def _pairing(problem: Problem, parts: int) -> Pairing | None:
     """Threads meet after each group. Backward they then exchange a value for every gate."""
-    size, groups = _recurrent_bytes(call.spec), _MOST_GROUPS
+    size, groups = _recurrent_bytes(problem.spec), _MOST_GROUPS
     if parts > 1:
-        groups = min(groups, size // (parts * _PART_BYTES * (1 + call.backward)))
-    pays = call.T >= _PAIRED_STEPS and size > _NEAR_BYTES and groups >= _FEWEST_GROUPS
+        groups = min(groups, size // (parts * _PART_BYTES * (1 + problem.backward)))
+    pays = problem.T >= _PAIRED_STEPS and size > _NEAR_BYTES and groups >= _FEWEST_GROUPS
     return Pairing(groups, parts) if pays else None
 
 
@@ -131,38 +134,38 @@ def _recurrent_bytes(spec: LayerSpec) -> int:
     return weight_count(spec, True) * spec.dtype.itemsize
 
 
-def _method(call: Call) -> Method:
-    spec, tokens = call.spec, call.T * call.B
-    if tokens <= _IN_PLACE_TOKENS * (1 + call.backward) and not call.frozen:
+def _method(problem: Problem) -> Method:
+    spec, tokens = problem.spec, problem.T * problem.B
+    if tokens <= _IN_PLACE_TOKENS * (1 + problem.backward) and not problem.prepacked:
         return "in_place"
-    large = spec.gates * spec.hidden_size * spec.input_size >= _BLAS_WEIGHTS
+    large = spec.cell.gates * spec.hidden_size * spec.input_size >= _BLAS_WEIGHTS
     if large and tokens >= _BLAS_TOKENS and machine.gemm(spec.dtype.itemsize):
-        return "blas" if tuned().get(tuning_key(spec, call.backward)) == "blas" else "packed"
+        return "blas" if tuned().get(tuning_key(spec, problem.backward)) == "blas" else "packed"
     return "packed"
 
 
-def _shares(call: Call, threads: int) -> int:
+def _shares(problem: Problem, threads: int) -> int:
     """Shares of the rows never wait for each other, but each of them reads all the weights."""
-    recurrent = _recurrent_bytes(call.spec)
+    recurrent = _recurrent_bytes(problem.spec)
     fewest_rows = 64  # enough to hide the reading of weights that are far away
     if recurrent <= _NEAR_BYTES:
         fewest_rows = 2  # a step is too short to split by units
     elif recurrent <= CACHE_BYTES * 3 // 4:
         fewest_rows = 8
-    shares = max(1, min(threads // call.spec.directions, call.B // fewest_rows))
-    small = weight_count(call.spec) * call.spec.dtype.itemsize <= _NEAR_BYTES
-    if call.backward and small and call.B // shares > _CHUNK_TOKENS:
+    shares = max(1, min(threads // problem.spec.directions, problem.B // fewest_rows))
+    small = weight_count(problem.spec) * problem.spec.dtype.itemsize <= _NEAR_BYTES
+    if problem.backward and small and problem.B // shares > _CHUNK_TOKENS:
         # Even one step would overflow a chunk, so each thread takes several shares in turn.
-        return shares * min(2 * call.B // (shares * _CHUNK_TOKENS), _MOST_TURNS)
+        return shares * min(2 * problem.B // (shares * _CHUNK_TOKENS), _MOST_TURNS)
     return shares
 
 
-def _chunk_steps(call: Call, method: Method, rows: int) -> int:
+def _chunk_steps(problem: Problem, method: Method, rows: int) -> int:
     """Long enough to pay for a pass over the input weights, and short enough to stay in cache."""
     tokens = 1024 if method == "blas" else _CHUNK_TOKENS
-    if call.T * rows <= 2 * tokens:
-        return call.T  # one chunk needs no packed copy of W_ih, and no partial sums of gradients
-    return max(1, min(call.T, tokens // rows))
+    if problem.T * rows <= 2 * tokens:
+        return problem.T  # one chunk needs no packed copy of W_ih, and no partial sums of gradients
+    return max(1, min(problem.T, tokens // rows))
 
 
 def tuning_key(spec: LayerSpec, backward: bool) -> str:

@@ -1,48 +1,99 @@
 """The device protocol on NumPy arrays."""
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events
-from metalrnn.backend.cpu import gates, machine, ops, replay, results, rnn
+from metalrnn.backend.arrays import DTYPES, DType
+from metalrnn.backend.cpu import choice, gates, machine, ops, planner, thread_pool, threads
+from metalrnn.backend.cpu.commands import Executable
 from metalrnn.backend.cpu.copy import copy, fill
-from metalrnn.backend.dropout import mask_arguments
+from metalrnn.backend.cpu.memory import ALIGNED_BYTES, address_of, pool, result_bytes
 from metalrnn.backend.layout import Layout
-from metalrnn.backend.protocol import DTYPES, DType, LayerSpec
+from metalrnn.backend.program import Program
 from metalrnn.backend.resources import memory
 from metalrnn.backend.resources.numba_cache import NumbaCache
+from metalrnn.backend.spec import LayerSpec
 from metalrnn.refimpl.tuned import jit
-from metalrnn.refimpl.tuned.drivers import dropout as _dropout
 
 MAX_AXIS = 2**31 - 1  # lengths are 32-bit
+LONG_SECONDS = 0.2  # of one core: a call that may take longer can be interrupted
+
+_CALL_SECONDS = 1e-5
+_ONE_THREAD = 0, 0, 0
 
 jit.store = NumbaCache()
 
 
 class CpuDevice:
+    """With a `team`, the kernels run on a host library's threads, and follow its thread count."""
+
     name = "cpu"
-    dtypes = DTYPES
+    dtypes = frozenset(DTYPES)
 
     copy = staticmethod(copy)
     fill = staticmethod(fill)
-    layer = staticmethod(rnn.layer)
-    saved_width = staticmethod(rnn.saved_width)
-    estimate_seconds = staticmethod(rnn.estimate_seconds)
-    recorded = staticmethod(replay.recorded)
     lstm_gates = staticmethod(gates.forward)
     lstm_gates_backward = staticmethod(gates.backward)
 
-    def __init__(self) -> None:
+    def __init__(self, team: threads.HostTeam | None = None) -> None:
         self.description = machine.description()
         self.ops = ops.CpuOps()
+        self.planner = planner.CpuPlanner(team)
+        self.settings = self.planner.settings
+        self._team = team
+
+    def bind(self, arrays: Sequence[NDArray[Any] | None]) -> tuple[list[Layout | None], list[int]]:
+        layouts: list[Layout | None] = [None] * len(arrays)
+        addresses = [0] * len(arrays)
+        for index, array in enumerate(arrays):
+            if array is not None:
+                layouts[index] = _layout(array.shape, array.strides, array.itemsize)
+                addresses[index] = address_of(array)
+        return layouts, addresses
+
+    def new_outputs(self, program: Program) -> tuple[list[NDArray[Any]], list[int]]:
+        arrays = []
+        for view in program.outputs:
+            (shape, strides, _), size = view.layout, program.sizes[view.buffer]
+            if size < ALIGNED_BYTES and _is_row_major(shape, strides):
+                arrays.append(np.empty(shape, view.dtype))
+            else:
+                in_bytes = [stride * view.dtype.itemsize for stride in strides]
+                arrays.append(np.ndarray(shape, view.dtype, result_bytes(size), 0, in_bytes))
+        return arrays, [*map(address_of, arrays)]
+
+    def run(self, program: Program, bindings: Sequence[int], owners: object) -> None:
+        code: Executable = program.executable
+        launch = _ONE_THREAD if code.workers == 1 else thread_pool.launch(self._team, code.workers)
+        size, scratch = pool.acquire(code.scratch_bytes)
+        code.write_table(scratch.bytes, 0, 0, *launch, scratch.address, *bindings)
+        if code.seconds < LONG_SECONDS:
+            code.run(code.address, scratch.address)
+        else:
+            thread_pool.run_interruptibly(
+                # It holds all that the kernels touch, even if the caller does not wait for its end.
+                functools.partial(_run, code, scratch, owners),
+                cancel=functools.partial(operator.setitem, scratch.bytes, 0, 1),
+            )
+        pool.give_back(size, scratch)
+        if events.is_profiling():
+            for command in program.commands:
+                if command.kernel:
+                    events.launched(self.name, command.kernel)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
         if (nbytes := math.prod(shape) * dtype.itemsize) > memory.PHYSICAL_BYTES:
             raise memory.too_large(f"an array of shape {shape}", nbytes)
-        return results.empty(shape, dtype, nbytes)
+        if nbytes < ALIGNED_BYTES:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, result_bytes(nbytes))
 
     def upload(self, data: NDArray[Any], dtype: DType) -> NDArray[Any]:
         result = self.empty(data.shape, dtype)
@@ -68,13 +119,27 @@ class CpuDevice:
             raise ValueError(f"x is too large: T={T:,} and B={B:,}, and the limit is {MAX_AXIS:,}")
         width = spec.directions * spec.output_size
         if training:
-            width += spec.input_size + rnn.saved_width(spec)
+            width += spec.input_size + self.planner.saved_width(spec)
         if (nbytes := T * B * width * spec.dtype.itemsize) > memory.PHYSICAL_BYTES:
             raise memory.too_large(f"x is too large: a layer at T={T:,} and B={B:,}", nbytes)
 
-    def dropout(self, x: NDArray[Any], probability: float, seed: int, layer: int) -> None:
-        _dropout.dropout(x, *mask_arguments(probability, seed, layer))
-        events.launched(self.name, "dropout")
+    def estimate_seconds(self, spec: LayerSpec, T: int, B: int, training: bool) -> float:
+        workers = min(*self.settings(), spec.directions * max(B // 8, 2))
+        return _CALL_SECONDS + choice.core_seconds(spec, T, B) * (3 if training else 1) / workers
 
     def kernels(self) -> list[str]:
-        return [*rnn.kernels(), *gates.KERNELS, "dropout", *ops.kernels()]
+        return [*planner.kernels(), *gates.KERNELS, "dropout", *ops.kernels()]
+
+
+def _run(code: Executable, scratch: Any, owners: object) -> None:
+    code.run(code.address, scratch.address)
+
+
+@functools.lru_cache(1024)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Layout:
+    return Layout(shape, tuple(stride // itemsize for stride in strides), 0)
+
+
+@functools.lru_cache(1024)
+def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return Layout(shape, strides, 0).is_contiguous

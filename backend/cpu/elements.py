@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events
+from metalrnn.backend.arrays import DType
+from metalrnn.backend.cpu.memory import address_of
 from metalrnn.backend.layout import Layout, merged
 from metalrnn.backend.ops import Operand, Operation, any_float, type_codes
-from metalrnn.backend.protocol import DType
 from metalrnn.refimpl.tuned.tensors import arithmetic
 from metalrnn.refimpl.tuned.tensors.walk import ADDRESS, OPERANDS, TYPE
 
@@ -19,13 +20,9 @@ _SHORT_RUN = 16  # below this, starting a run costs more than its elements do
 _CAST_THAT_COULD_ROUND_TWICE = type_codes(map(np.dtype, ("float32", "int64")))
 
 
-def address(array: NDArray[Any]) -> int:
-    return int(array.ctypes.data)
-
-
 def in_bytes(array: NDArray[Any]) -> Layout:
     """The layout of an array, with its address for an offset."""
-    return Layout(array.shape, array.strides, address(array))
+    return Layout(array.shape, array.strides, address_of(array))
 
 
 def walk(views: Sequence[Layout], codes: Sequence[int] = (0, 0, 0)) -> NDArray[np.int64]:
@@ -45,7 +42,7 @@ def elementwise(operation: Operation, destination: NDArray[Any], *operands: Oper
         arrays = [destination, *map(np.asarray, operands)]
         described = tuple((array.shape, array.strides, array.dtype) for array in arrays)
         table = _walk_from_zero(described, as_bits=operation == "where").copy()
-        table[OPERANDS:, ADDRESS] = [address(array) for array in arrays]
+        table[OPERANDS:, ADDRESS] = [address_of(array) for array in arrays]
         run(operation, table, accumulates=False)
 
 

@@ -8,24 +8,22 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite.binding import get_host_cpu_name
-from numba.core.registry import cpu_target
+from llvmlite.binding import get_host_cpu_features, get_host_cpu_name
+from numba import config
 from numpy.typing import NDArray
 
+from metalrnn.backend.arrays import DType
+from metalrnn.backend.cell import Cell
 from metalrnn.backend.cpu.memory import Block
-from metalrnn.backend.protocol import Cell, DType
-from metalrnn.refimpl.tuned.cells.gru import GRU
-from metalrnn.refimpl.tuned.cells.lstm import LSTM
-from metalrnn.refimpl.tuned.drivers import commands
+from metalrnn.backend.resources import locks
+from metalrnn.refimpl.tuned.drivers.commands import run_commands
 from metalrnn.refimpl.tuned.drivers.job import Routines
 from metalrnn.refimpl.tuned.jit import callback
 from metalrnn.refimpl.tuned.native import build
-from metalrnn.refimpl.tuned.vector import cell as _simd_cells
-from metalrnn.refimpl.tuned.vector import matrix as _simd_matrix
+from metalrnn.refimpl.tuned.vector import matrix
+from metalrnn.refimpl.tuned.vector.cell import Counts, activate, advance, differentiate
 from metalrnn.refimpl.tuned.vector.code import Routine, Target, target_for
 from metalrnn.refimpl.tuned.vector.matrix import PANEL_VECTORS, TILE_ROWS
-
-CELLS = {"lstm": LSTM, "gru": GRU}
 
 _ZEROS = Block(PANEL_VECTORS * 64)
 _ZEROS.array[:] = 0
@@ -48,7 +46,13 @@ def constants(dtype: DType) -> tuple[int, int]:
 
 @functools.cache
 def target(itemsize: int) -> Target:
-    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    """Routines for any target are right on every CPU. Those for its own are fast."""
+    features = config.CPU_FEATURES
+    if features is None:
+        try:
+            features = get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot tell, as on some Macs
+            features = ""
     return target_for(features, itemsize)
 
 
@@ -58,27 +62,36 @@ def driver(function: Callable[[int], None]) -> Any:
 
 
 @functools.cache
-def script_player() -> Any:
-    return callback(commands.play, "int64(int64, int64, int64)")
+def command_runner() -> Any:
+    return callback(run_commands, "void(int64, int64)")
+
+
+def cell_routines(cell: Cell) -> list[Routine]:
+    with locks.importing:
+        constants = cell.equations(), Counts(cell.gates, cell.c_states + cell.reads_h, cell.saved)
+    return [Routine(emit, constants) for emit in (activate, advance, differentiate)]
 
 
 @functools.cache
 def routines(cell: Cell, target: Target) -> Routines:
-    tiles, matrix = _matrix_routines(target)
+    tiles, others = _matrix_routines(target)
     _tables.append(tiles)
-    steps = _simd_cells.activate, _simd_cells.advance, _simd_cells.differentiate
-    cells = build([Routine(step, (CELLS[cell],)) for step in steps], target)
-    addresses = [tiles.ctypes.data, *matrix, *cells, gemm(target.itemsize)]
-    return Routines(*addresses)
+    own = build(cell_routines(cell), target)
+    return Routines(*[tiles.ctypes.data, *others, *own, gemm(target.itemsize)])
+
+
+def copy_routine(dtype: DType) -> int:
+    _, (_, _, copy, _) = _matrix_routines(target(dtype.itemsize))
+    return copy
 
 
 @functools.cache
 def _matrix_routines(target: Target) -> tuple[NDArray[np.int64], list[int]]:
     others: list[Callable[..., None]]
-    others = [_simd_matrix.dots, _simd_matrix.transpose, _simd_matrix.copy, _simd_matrix.add]
-    addresses = build([*map(Routine, others), *_simd_matrix.tiles(target)], target)
+    others = [matrix.dots, matrix.transpose, matrix.copy, matrix.add]
+    addresses = build([*map(Routine, others), *matrix.tiles(target)], target)
     tiles = np.zeros((TILE_ROWS, PANEL_VECTORS), np.int64)
-    shapes = _simd_matrix.tile_shapes(target)
+    shapes = matrix.tile_shapes(target)
     for (rows, vectors), address in zip(shapes, addresses[len(others) :], strict=True):
         tiles[rows - 1, vectors - 1] = address
     return tiles, addresses[: len(others)]
@@ -87,7 +100,10 @@ def _matrix_routines(target: Target) -> tuple[NDArray[np.int64], list[int]]:
 @functools.cache
 def gemm(itemsize: int) -> int:
     """The address of the matrix product in NumPy's BLAS, or 0 if it has none that we know."""
-    library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+    try:  # a private module, and the only way to the BLAS that NumPy was linked with
+        library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+    except (ImportError, OSError):
+        return 0
     for name in _GEMM_NAMES:
         if function := getattr(library, name.format("s" if itemsize == 4 else "d"), None):
             return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,24 +1,44 @@
-"""Aligned memory for the kernels. Scratch is kept for later calls: fresh pages are slow."""
+"""The host's memory: aligned, and pooled, since fresh pages are slow to touch."""
 
 import ctypes
-from collections import deque
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend.resources import memory
-from metalrnn.refimpl.tuned.native import DATA_OFFSET
+from metalrnn.backend.resources.pool import Lease, Pool
 
-Bytes = NDArray[np.uint8]
+ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
+POOLED_BYTES = 1 << 20  # malloc is apt to give their pages back. Leases would slow smaller calls
 
 _ALIGNMENT = 128
-_KEPT_BLOCKS, _KEPT_BYTES = 4, 64 << 20
-_word_at = ctypes.c_size_t.from_address
 
 
-def aligned_bytes(size: int) -> Bytes:
+def _public_address(array: NDArray[Any]) -> int:
+    return int(array.ctypes.data)
+
+
+def _address_reader() -> Callable[[NDArray[Any]], int]:
+    """Reading an array's C struct is five times as quick. It is used only if it gives the same."""
+    word_at, offset = ctypes.c_size_t.from_address, object.__basicsize__
+
+    def from_struct(array: NDArray[Any]) -> int:
+        return word_at(id(array) + offset).value
+
+    probe = np.empty(3)[1:]
+    works = sys.implementation.name == "cpython" and from_struct(probe) == _public_address(probe)
+    return from_struct if works else _public_address
+
+
+address_of = _address_reader()  # of an array's first element
+
+
+def _aligned_bytes(size: int) -> NDArray[np.uint8]:
     raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -_word_at(id(raw) + DATA_OFFSET).value % _ALIGNMENT  # the quickest way to its address
+    start = -address_of(raw) % _ALIGNMENT
     return raw[start : start + size]
 
 
@@ -28,26 +48,25 @@ class Block:
     def __init__(self, size: int) -> None:
         if size > memory.PHYSICAL_BYTES:
             raise memory.too_large("the scratch memory of this call", size)
-        self.size, self.array = size, aligned_bytes(size)
-        self.address, self.bytes = self.array.ctypes.data, self.array.data
+        self.size, self.array = size, _aligned_bytes(size)
+        self.address, self.bytes = address_of(self.array), self.array.data
 
 
-_spare: deque[Block] = deque(maxlen=_KEPT_BLOCKS)
+# For a call's scratch, and for large arrays that the caller has dropped.
+pool = Pool(Block, lambda block: None, limit=min(memory.PHYSICAL_BYTES // 32, 1 << 30))
 
 
-def take_scratch(size: int) -> Block:
-    """A block that no other call is using."""
-    try:
-        block = _spare.pop()
-    except IndexError:
-        return Block(size)
-    return block if block.size >= size else Block(size)
+def result_bytes(size: int) -> NDArray[np.uint8]:
+    """Aligned garbage that the caller may keep."""
+    if not POOLED_BYTES <= size <= pool.limit:
+        return _aligned_bytes(size)
+    return np.asarray(_Owner(pool.take(size)))[:size]
 
 
-def return_scratch(block: Block) -> None:
-    if block.size <= _KEPT_BYTES:
-        _spare.append(block)
+class _Owner:
+    """The base of an array's views. The block goes back to the pool with the last of them."""
 
+    __slots__ = ("__array_interface__", "_lease")
 
-def release_scratch() -> None:
-    _spare.clear()
+    def __init__(self, lease: Lease[Block]) -> None:
+        self._lease, self.__array_interface__ = lease, lease.block.array.__array_interface__

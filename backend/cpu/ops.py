@@ -9,12 +9,12 @@ from metalrnn.backend import events
 from metalrnn.backend.cpu import elements
 from metalrnn.backend.cpu.copy import WORDS, copy
 from metalrnn.backend.cpu.elements import in_bytes, walk
+from metalrnn.backend.cpu.memory import address_of
 from metalrnn.backend.layout import Layout, lookup_views, merged, product_terms
 from metalrnn.backend.ops import Check, Operand, Operation, range_error, type_codes
 from metalrnn.backend.preference import preferred
-from metalrnn.refimpl.tuned.tensors import arithmetic
-from metalrnn.refimpl.tuned.tensors import copies as _copies
-from metalrnn.refimpl.tuned.tensors import positions as _positions
+from metalrnn.refimpl.tuned.tensors import arithmetic, copies
+from metalrnn.refimpl.tuned.tensors.positions import locate, nonzero
 
 Array: TypeAlias = NDArray[Any]
 
@@ -23,8 +23,8 @@ _BLAS_DEPTH = 1024  # it may add this many terms in a row: equal float32 ones th
 
 def kernels() -> list[str]:
     typed = [f"{n}_{job}" for n in ("integer", "float") for job in ("elementwise", "scatter_add")]
-    copies = ["strided_copy", "transposed_copy", "indexed_copy"]
-    return [*copies, *typed, "blas_matmul", "nonzero", "locate"]
+    moves = ["strided_copy", "transposed_copy", "indexed_copy"]
+    return [*moves, *typed, "blas_matmul", "nonzero", "locate"]
 
 
 class CpuOps:
@@ -48,7 +48,7 @@ class CpuOps:
     def nonzero(self, mask: Array) -> tuple[Array, Array]:
         positions = np.empty(mask.size, np.int64)
         elements.elementwise("not_equal", positions.reshape(mask.shape), mask, np.int8(0))
-        found = _positions.nonzero(positions)
+        found = nonzero(positions)
         events.launched("cpu", "nonzero")
         return positions, np.array(found, np.int64)
 
@@ -61,7 +61,7 @@ class CpuOps:
         if real is not None:
             copy(flags.reshape(indices.shape), real)
         low, high = (0, limit) if check == "length" else (-limit, limit - 1)
-        bad = _positions.locate(positions.reshape(-1), flags, low, high, limit)
+        bad = locate(positions.reshape(-1), flags, low, high, limit)
         events.launched("cpu", "locate")
         if bad >= 0:
             raise range_error(check, int(positions.flat[bad]), limit)
@@ -70,7 +70,7 @@ class CpuOps:
     def gather(self, destination: Array, table: Array, positions: Array) -> None:
         if destination.size:
             views = merged(lookup_views(*map(in_bytes, (destination, table, positions))))
-            _copies.indexed_copy(walk(views), 0, table.strides[0], True, WORDS[table.itemsize])
+            copies.indexed_copy(walk(views), 0, table.strides[0], True, WORDS[table.itemsize])
             events.launched("cpu", "indexed_copy")
 
     def scatter(
@@ -81,7 +81,7 @@ class CpuOps:
         source, row, lookup = lookup_views(*map(in_bytes, (values, table, positions)))
         views = merged([row, source, lookup], keep_order=True)
         if mode != "add":
-            _copies.indexed_copy(walk(views), table.strides[0], 0, False, WORDS[table.itemsize])
+            copies.indexed_copy(walk(views), table.strides[0], 0, False, WORDS[table.itemsize])
             events.launched("cpu", "indexed_copy")
             return
         if views[2].strides[-1]:
@@ -114,7 +114,7 @@ def _accumulate(
     totals = np.zeros(destination.shape, np.float64 if in_floats else np.int64)
     shape = views[0].shape
     strides = totals.strides + (0,) * (len(shape) - totals.ndim)
-    views = [Layout(shape, strides, elements.address(totals)), *views]
+    views = [Layout(shape, strides, address_of(totals)), *views]
     # The runs go along the axis on which all the views together move least.
     moves = np.abs([view.strides for view in views]).sum(axis=0)
     _, *views = merged([Layout(shape, tuple(moves.tolist()), 0), *views])

@@ -12,7 +12,7 @@ import os
 import resource
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from metalrnn.backend.cpu import threads
 from metalrnn.backend.cpu.memory import Block
@@ -23,36 +23,15 @@ from metalrnn.refimpl.tuned.jit import callback
 _THREAD_BYTES = 32 << 20  # ample for a thread's first frames, and for a stack that no limit sizes
 
 
-class Dispatcher(NamedTuple):
-    """`function(entry, address, threads, extra)` runs a job. Native code may call it too."""
+def launch(team: threads.HostTeam | None, workers: int) -> tuple[int, int, int]:
+    """How native code runs a job on up to `workers` threads, the caller among them.
 
-    function: Any  # a ctypes function
-    address: int  # the function's
-    threads: int
-    extra: int
-
-
-def dispatcher(team: threads.HostTeam | None, workers: int, oversubscribed: bool) -> Dispatcher:
-    """For up to `workers` threads, the caller among them.
-
-    `oversubscribed` says that the thread count is above the number of cores.
+    Gives the address of a `function(entry, address, threads, extra)`, and its last two arguments.
     """
     # OpenMP waits for every one of its threads, even for those that have no core.
-    if (
-        team
-        and team.parallel
-        and not team.forked
-        and not oversubscribed
-        and workers <= team.count()
-    ):
-        return Dispatcher(team.parallel, team.address, team.count(), 0)  # another size respawns
-    return _own.dispatcher(workers - 1)
-
-
-def run(entry: Any, address: int, workers: int, oversubscribed: bool) -> None:
-    """Run a compiled callback on several threads, without the GIL."""
-    function, _, *arguments = dispatcher(threads.host_team(), workers, oversubscribed)
-    function(entry.address, address, *arguments)
+    if team and team.parallel and not team.forked and workers <= team.count() <= threads.cores():
+        return team.parallel, team.count(), 0  # OpenMP would start new threads for another count
+    return _own.launch(workers - 1)
 
 
 def run_interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
@@ -93,7 +72,7 @@ def _started(thread: threading.Thread) -> bool:
     return False
 
 
-class _Pool:
+class _ThreadPool:
     def __init__(self) -> None:
         self._memory = Block(thread_pool.CONDITIONS + threads.MAX_THREADS * LINE)
         self._memory.array[:] = 0
@@ -104,11 +83,11 @@ class _Pool:
         self._threads = 0
         self._growing = threading.Lock()
 
-    def dispatcher(self, helpers: int) -> Dispatcher:
+    def launch(self, helpers: int) -> tuple[int, int, int]:
         if self._threads < helpers:
             self._grow(helpers)
         offer, _ = _entries()
-        return Dispatcher(offer.ctypes, offer.address, helpers, self._memory.address)
+        return offer.address, helpers, self._memory.address
 
     def _grow(self, size: int) -> None:
         _entries()  # any compile happens on the caller's thread
@@ -131,8 +110,8 @@ def _entries() -> tuple[Any, Any]:
 
 def _after_fork() -> None:
     global _own
-    _own = _Pool()
+    _own = _ThreadPool()
 
 
-_own = _Pool()
+_own = _ThreadPool()
 os.register_at_fork(after_in_child=_after_fork)

@@ -4,13 +4,8 @@ import ctypes
 import operator
 import os
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import ParamSpec, TypeVar
 
 MAX_THREADS = 256
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _chosen: int | None = None
 
@@ -42,10 +37,6 @@ def cores() -> int:
     return min(count or 1, MAX_THREADS)
 
 
-def count_for_call() -> int:
-    return count_for(host_team())
-
-
 def count_for(team: "HostTeam | None") -> int:
     return min(team.count(), MAX_THREADS) if team else get_num_threads()
 
@@ -73,28 +64,8 @@ class HostTeam:
     def __init__(self, count: Callable[[], int], library: str | None) -> None:
         self.count = count
         # GNU's name for starting a parallel region. LLVM's and Intel's runtimes have it too.
-        self.parallel = getattr(ctypes.CDLL(library), "GOMP_parallel", None) if library else None
-        if self.parallel:
-            self.parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-            self.parallel.restype = None
-        self.address = ctypes.cast(self.parallel or 0, ctypes.c_void_p).value or 0
-
-    def call(
-        self,
-        function: Callable[Arguments, Result],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> Result:
-        """Call a function, with this team running the CPU kernels that it launches."""
-        token = _host.set(self)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _host.reset(token)
-
-
-_host: ContextVar[HostTeam | None] = ContextVar("host", default=None)
-host_team = _host.get
+        parallel = getattr(ctypes.CDLL(library), "GOMP_parallel", None) if library else None
+        self.parallel = ctypes.cast(parallel or 0, ctypes.c_void_p).value or 0  # its address
 
 
 def _after_fork() -> None:

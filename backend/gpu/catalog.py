@@ -1,8 +1,24 @@
-"""Every shader variant that the product can compile."""
+"""Every shader variant that the product can compile for its own cells."""
 
-from metalrnn.backend.gpu import ops, pointwise, rnn
+from typing import get_args
+
+from metalrnn.backend import cells
+from metalrnn.backend.gpu import gemm, ops, pointwise
+from metalrnn.backend.gpu.rnn import gradients, loops, planner
 from metalrnn.shaders import Shader
 
 
+def recurrent_variants() -> list[Shader]:
+    products = [k.shader for entry in ("rnn_inputs", "rnn_gradients") for k in gemm.kernels(entry)]
+    time_loops = [
+        shader
+        for which in get_args(loops.Pass)
+        for cell in cells.BY_NAME.values()
+        for shader in loops.shaders(which, cell)
+    ]
+    return [*products, *time_loops, planner.PACK_BACKWARD, gradients.SUM_SPLITS]
+
+
 def variants() -> list[Shader]:
-    return list(dict.fromkeys([*rnn.variants(), *pointwise.variants(), *ops.variants()]))
+    others = [*pointwise.variants(), *ops.variants()]
+    return list(dict.fromkeys([*gemm.variants(), *recurrent_variants(), *others]))

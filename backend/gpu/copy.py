@@ -2,8 +2,8 @@
 
 import functools
 
-from metalrnn.backend.gpu.array import GpuArray
-from metalrnn.backend.gpu.elements import Plan, elementwise, launch, pack_shape, pack_view
+from metalrnn.backend.arrays import View
+from metalrnn.backend.gpu.elements import Grid, elementwise, launch, pack_shape, pack_view
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import Layout, merged, transposition
 from metalrnn.backend.preference import preferred
@@ -20,16 +20,21 @@ def variants() -> list[Shader]:
     return [shader(width) for shader in (_strided, _transposed) for width in _WORDS]
 
 
-def copy(runtime: Runtime, destination: GpuArray, source: GpuArray) -> None:
+def copy(runtime: Runtime, destination: View, source: View) -> None:
     if destination.dtype != source.dtype:
         elementwise(runtime, "copy", destination, source)
     elif 0 not in destination.layout.shape:
         shared = source.buffer is destination.buffer
-        plan = _plan(destination.layout, source.layout, source.dtype.itemsize, shared, preferred())
-        launch(runtime, *plan, (destination, None if shared else source))
+        grid = plan(destination, source, shared)
+        launch(runtime, *grid, (destination, None if shared else source))
 
 
-def fill(runtime: Runtime, destination: GpuArray, value: float) -> None:
+def plan(destination: View, source: View, shared: bool) -> Grid:
+    """For views of one type, with some elements. `shared` says that they are of one buffer."""
+    return _plan(destination.layout, source.layout, source.dtype.itemsize, shared, preferred())
+
+
+def fill(runtime: Runtime, destination: View, value: float) -> None:
     elementwise(runtime, "copy", destination, destination.dtype.type(value))
 
 
@@ -42,7 +47,7 @@ def _transposed(width: int) -> Shader:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(to: Layout, source: Layout, width: int, shared: bool, wanted: frozenset[str]) -> Plan:
+def _plan(to: Layout, source: Layout, width: int, shared: bool, wanted: frozenset[str]) -> Grid:
     to, source = merged([to, source])
     order = transposition(to, source)
     if order is not None and _strided(width).name not in wanted:
@@ -56,16 +61,16 @@ def _plan(to: Layout, source: Layout, width: int, shared: bool, wanted: frozense
         to, source, width = wide_to, wide_source, 2 * width
     params = pack(to.size, shared) + pack_shape(to) + pack_view(to) + pack_view(source)
     work = _THREADS * _WORDS_A_THREAD
-    return Plan(_strided(width), ceil_div(to.size, work), work, params)
+    return Grid(_strided(width), ceil_div(to.size, work), work, params)
 
 
-def _plan_tiles(to: Layout, source: Layout, width: int, shared: bool) -> Plan:
+def _plan_tiles(to: Layout, source: Layout, width: int, shared: bool) -> Grid:
     rows, columns = to.shape[-2:]
     to_planes, source_planes = merged([view.indexed((..., 0, 0)) for view in (to, source)])
     params = pack(rows, columns, shared, to.strides[-2], source.strides[-1])
     params += pack_shape(to_planes) + pack_view(to_planes) + pack_view(source_planes)
     groups = to_planes.size * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
-    return Plan(_transposed(width), groups, _TILE * _TILE, params)
+    return Grid(_transposed(width), groups, _TILE * _TILE, params)
 
 
 def _in_pairs(view: Layout) -> Layout | None:

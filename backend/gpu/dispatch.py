@@ -1,15 +1,28 @@
-"""Cuts a kernel's work into launches that are short enough. The shaders' half is range.h."""
+"""Divides a kernel's work into launches that are short enough. The shaders' half is range.h."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from metalrnn.backend.gpu.runtime import Runtime, ceil_div
-from metalrnn.backend.launchers.base import LAUNCH_RANGE, Buffer, Series
+from metalrnn.backend.gpu.runtime import ceil_div
+from metalrnn.backend.launchers.base import LAUNCH_RANGE, Series
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
 from metalrnn.shaders import Shader
 
 # macOS kills launches that hold up the display: reports begin at a few hundred milliseconds.
 MAX_LAUNCH_SECONDS = 0.08
+
+
+class Launches(NamedTuple):
+    """What `Launcher.launch_each` takes, but for the buffers."""
+
+    shader: Shader
+    each: Iterable[tuple[int, bytes]]  # (groups, params). It can be gone through many times
+    seconds: float = 0.0  # the estimated time of one launch; 0 if there is no estimate
+
+
+def single(shader: Shader, groups: int, params: bytes) -> Launches:
+    return Launches(shader, ((groups, params),))
 
 
 class Dispatch(NamedTuple):
@@ -18,34 +31,36 @@ class Dispatch(NamedTuple):
     shader: Shader
     groups: range
     trips: range
-    whole: (
-        tuple[int, bytes] | None
-    )  # the groups and the `LaunchRange` of the launch, if one does it all
+    seconds: float  # the estimated time of one launch
 
     @property
     def launches(self) -> int:
         return len(self.groups) * len(self.trips)
 
-    def run(self, runtime: Runtime, params: bytes, buffers: Sequence[Buffer | None]) -> None:
+    def with_params(self, params: bytes) -> Launches:
         """`params` is the rest of the kernel's `Params`, after its `LaunchRange`."""
-        if self.whole:
-            count, cut = self.whole
-            runtime.launch_each(self.shader, ((count, cut + params),), buffers)
+        each: Iterable[tuple[int, bytes]] = _Pieces(self.groups, self.trips, params)
+        if self.launches == 1:
+            each = tuple(each)
         elif len(self.groups) == self.trips.step == 1:
-            groups, trips = self.groups, self.trips
-            first = LAUNCH_RANGE.pack(groups.start, trips.start, trips.start + 1) + params
-            series = Series(groups.stop - groups.start, first, len(trips))
-            runtime.launch_each(self.shader, series, buffers)
-        else:
-            runtime.launch_each(self.shader, self._pieces(params), buffers)
+            each = Series(*next(iter(each)), len(self.trips))
+        return Launches(self.shader, each, self.seconds)
 
-    def _pieces(self, params: bytes) -> Iterator[tuple[int, bytes]]:
+
+@dataclass(frozen=True, slots=True)
+class _Pieces:
+    """Made as they are needed, since a long call can have millions."""
+
+    groups: range
+    trips: range
+    params: bytes
+
+    def __iter__(self) -> Iterator[tuple[int, bytes]]:
         groups = [(first, min(self.groups.step, self.groups.stop - first)) for first in self.groups]
-        step, stop = self.trips.step, self.trips.stop
         for trip in self.trips:
-            last = trip + step if trip + step < stop else stop
+            last = min(trip + self.trips.step, self.trips.stop)
             for first_group, count in groups:
-                yield count, LAUNCH_RANGE.pack(first_group, trip, last) + params
+                yield count, LAUNCH_RANGE.pack(first_group, trip, last) + self.params
 
 
 def dispatch(
@@ -62,6 +77,5 @@ def dispatch(
     if SHORT_LAUNCHES in preferred():
         groups_each = min(groups_each, ceil_div(len(groups), 2))
         trips_each = min(trips_each, ceil_div(len(trips), 3))
-    groups, trips = groups[::groups_each], trips[::trips_each]
-    whole = groups.stop - groups.start, LAUNCH_RANGE.pack(groups.start, trips.start, trips.stop)
-    return Dispatch(shader, groups, trips, whole if len(groups) == len(trips) == 1 else None)
+    seconds = trip_seconds * min(trips_each, len(trips)) * groups_each / len(groups)
+    return Dispatch(shader, groups[::groups_each], trips[::trips_each], seconds)

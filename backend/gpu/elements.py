@@ -6,12 +6,12 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from metalrnn.backend.gpu.array import GpuArray
+from metalrnn.backend.arrays import DType, View
+from metalrnn.backend.gpu.dispatch import Launches
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import MAX_AXES, Layout, merged
 from metalrnn.backend.ops import Operand, Operation, any_float, type_codes
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
-from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader, variant
 
 THREADS = 128
@@ -25,13 +25,22 @@ _UNUSED = np.int8(0)
 _SCALAR = Layout((), (), 0)
 
 
-class Plan(NamedTuple):
-    """The arguments of `launch` that depend only on layouts, and so can be kept."""
+class Grid(NamedTuple):
+    """Groups that each handle `work` elements. The shader's `Params` start with `first_group`."""
 
     shader: Shader
     groups: int
     work: int
-    params: bytes
+    params: bytes  # after `first_group`
+
+    def launches(self) -> Launches:
+        shader, groups, work, params = self
+        at_once = max(1, groups // 2 if SHORT_LAUNCHES in preferred() else _LAUNCH_WORK // work)
+        each = [
+            (min(at_once, groups - first), first.to_bytes(4, "little") + params)
+            for first in range(0, groups, at_once)
+        ]
+        return Launches(shader, each)
 
 
 class _Described(NamedTuple):
@@ -56,24 +65,31 @@ def shader(in_floats: bool) -> Shader:
 
 
 def elementwise(
-    runtime: Runtime, operation: Operation, destination: GpuArray, *operands: Operand
+    runtime: Runtime, operation: Operation, destination: View, *operands: Operand
 ) -> None:
     if 0 in destination.shape:
         return
-    inputs = (*operands, *[_UNUSED] * (3 - len(operands)))
-    described = tuple(_described(operand, destination) for operand in (destination, *inputs))
-    arrays = [destination, *(bound(operand, destination) for operand in inputs)]
-    launch(runtime, *_plan(operation, described), arrays)
+    arrays = [destination, *(bound(operand, destination) for operand in _three(operands))]
+    launch(runtime, *plan(operation, destination, *operands), arrays)
+
+
+def plan(operation: Operation, destination: View, *operands: Operand) -> Grid:
+    every = destination, *_three(operands)
+    return _plan(operation, tuple(_described(operand, destination) for operand in every))
+
+
+def _three(operands: tuple[Operand, ...]) -> tuple[Operand, ...]:
+    return *operands, *[_UNUSED] * (3 - len(operands))
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(operation: Operation, operands: tuple[_Described, ...]) -> Plan:
+def _plan(operation: Operation, operands: tuple[_Described, ...]) -> Grid:
     shape, work = operands[0].layout.shape, THREADS * _ELEMENTS
     codes = type_codes((operand.dtype for operand in operands), as_bits=operation == "where")
     layouts = merged([operand.layout.broadcast(shape) for operand in operands])
     params = pack(layouts[0].size, _OPERATIONS[operation]) + pack_shape(layouts[0])
     params += b"".join(map(_Described.packed, operands, layouts, codes))
-    return Plan(shader(any_float(codes)), ceil_div(layouts[0].size, work), work, params)
+    return Grid(shader(any_float(codes)), ceil_div(layouts[0].size, work), work, params)
 
 
 def launch(
@@ -82,27 +98,21 @@ def launch(
     groups: int,
     work: int,
     params: bytes,
-    arrays: Sequence[GpuArray | None],
+    arrays: Sequence[View | None],
 ) -> None:
-    """Run groups of `work` elements each, in launches of bounded work.
-
-    The shader's `Params` start with `first_group`, and go on with `params`.
-    """
-    at_once = max(1, groups // 2 if SHORT_LAUNCHES in preferred() else _LAUNCH_WORK // work)
-    for first in range(0, groups, at_once):
-        runtime.launch(
-            shader, min(at_once, groups - first), first.to_bytes(4, "little") + params, arrays
-        )
+    """Run a `Grid`, in launches of bounded work."""
+    for count, own_params in Grid(shader, groups, work, params).launches().each:
+        runtime.launch(shader, count, own_params, arrays)
 
 
 def layout_of(operand: Operand, shape: tuple[int, ...]) -> Layout:
     return _described(operand, None).layout.broadcast(shape)
 
 
-def bound(operand: Operand, destination: GpuArray | None) -> GpuArray | None:
+def bound(operand: Operand, destination: View | None) -> View | None:
     """What goes in an operand's buffer slot."""
     is_own = _location(operand, destination) == _IN_OWN_BUFFER
-    return operand if is_own and isinstance(operand, GpuArray) else None
+    return operand if is_own and isinstance(operand, View) else None
 
 
 def pack_shape(layout: Layout) -> bytes:
@@ -115,21 +125,19 @@ def pack_view(layout: Layout) -> bytes:
     return pack(layout.offset, *_innermost_first(layout.strides))
 
 
-def pack_operand(
-    operand: Operand, layout: Layout, code: int, destination: GpuArray | None
-) -> bytes:
+def pack_operand(operand: Operand, layout: Layout, code: int, destination: View | None) -> bytes:
     """An `Operand`."""
     return _described(operand, destination).packed(layout, code)
 
 
-def _described(operand: Operand, destination: GpuArray | None) -> _Described:
-    if isinstance(operand, GpuArray):
+def _described(operand: Operand, destination: View | None) -> _Described:
+    if isinstance(operand, View):
         return _Described(operand.layout, operand.dtype, _location(operand, destination), b"")
     return _Described(_SCALAR, operand.dtype, _IN_PARAMS, operand.tobytes())
 
 
-def _location(operand: Operand, destination: GpuArray | None) -> int:
-    if not isinstance(operand, GpuArray):
+def _location(operand: Operand, destination: View | None) -> int:
+    if not isinstance(operand, View):
         return _IN_PARAMS
     shared = destination is not None and operand.buffer is destination.buffer
     return _IN_DESTINATION if shared else _IN_OWN_BUFFER

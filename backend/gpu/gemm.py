@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from metalrnn.backend import accuracy
+from metalrnn.backend.arrays import View
 from metalrnn.backend.errors import DeviceError
-from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.choice import size_class
 from metalrnn.backend.gpu.dispatch import Dispatch, dispatch
 from metalrnn.backend.gpu.hardware import Hardware
@@ -94,7 +94,7 @@ def variants() -> list[Shader]:
     return [gemm.shader for gemm in kernels("matmul")]
 
 
-def matmul(runtime: Runtime, out: GpuArray, a: GpuArray, b: GpuArray) -> None:
+def matmul(runtime: Runtime, out: View, a: View, b: View) -> None:
     """out = a @ b in float32, for matrices or equal batches of them. `out` is contiguous."""
     *batch, M, N = out.layout.shape
     count = batch[0] if batch else 1
@@ -102,7 +102,8 @@ def matmul(runtime: Runtime, out: GpuArray, a: GpuArray, b: GpuArray) -> None:
         K = a.layout.shape[-1]
         product, params = _plan(runtime, count, M, N, K, preferred(), runtime.chooser.revision)
         params += _pack_arrays(*_view3(a), *_view3(b), out.layout.offset)
-        product.run(runtime, params, (a.buffer, b.buffer, out.buffer))
+        launches = product.with_params(params)
+        runtime.launch_each(launches.shader, launches.each, (a.buffer, b.buffer, out.buffer))
 
 
 def matmul_failure(runtime: Runtime, shader: Shader) -> str | None:
@@ -147,6 +148,6 @@ def _shader(entry: str, tile: Tile) -> Shader:
     return variant(entry, tile.threads, CORE=tile.core, **shape)
 
 
-def _view3(array: GpuArray) -> tuple[int, ...]:
+def _view3(array: View) -> tuple[int, ...]:
     strides = array.layout.strides
     return (array.layout.offset, *(0,) * (3 - len(strides)), *strides)

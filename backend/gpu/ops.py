@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from metalrnn.backend.arrays import View
 from metalrnn.backend.gpu import copy, elements, sums
-from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.elements import THREADS, bound, launch, pack_operand, pack_shape
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import Layout, lookup_views, merged
@@ -45,20 +45,20 @@ class GpuOps:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         # Where locate.metal records the first bad value since the last read, if it has run since.
-        self._fault: GpuArray | None = None
+        self._fault: View | None = None
         self._fault_lock = locks.renewed()
         runtime.before_read.append(self._raise_fault)
 
-    def elementwise(self, operation: Operation, destination: GpuArray, *operands: Operand) -> None:
+    def elementwise(self, operation: Operation, destination: View, *operands: Operand) -> None:
         elements.elementwise(self._runtime, operation, destination, *operands)
 
-    def sum(self, destination: GpuArray, source: GpuArray) -> None:
+    def sum(self, destination: View, source: View) -> None:
         sums.sum_products(self._runtime, destination, source)
 
-    def matmul(self, destination: GpuArray, a: GpuArray, b: GpuArray) -> None:
+    def matmul(self, destination: View, a: View, b: View) -> None:
         sums.matmul(self._runtime, destination, a, b)
 
-    def nonzero(self, mask: GpuArray) -> tuple[GpuArray, GpuArray]:
+    def nonzero(self, mask: View) -> tuple[View, View]:
         runtime, size = self._runtime, mask.layout.size
         positions = runtime.empty((size,), _INT64)
         if not size:
@@ -76,8 +76,8 @@ class GpuOps:
         return positions, total
 
     def locate(
-        self, indices: GpuArray, size: Operand, real: GpuArray | None, check: Check
-    ) -> tuple[GpuArray, GpuArray]:
+        self, indices: View, size: Operand, real: View | None, check: Check
+    ) -> tuple[View, View]:
         runtime, count = self._runtime, indices.layout.size
         positions, in_range = runtime.empty(indices.shape, _INT64), runtime.empty((), _BOOL)
         operands = (indices, size, np.True_ if real is None else real)
@@ -95,16 +95,16 @@ class GpuOps:
                 runtime.launch(_LOCATE, 1, params, arrays)
         return positions, in_range
 
-    def gather(self, destination: GpuArray, table: GpuArray, positions: GpuArray) -> None:
+    def gather(self, destination: View, table: View, positions: View) -> None:
         views = lookup_views(destination.layout, table.layout, positions.layout)
         steps = pack(0, table.layout.strides[0], True)
         self._indexed_copy((destination, table, positions), views, steps)
 
     def scatter(
         self,
-        table: GpuArray,
-        positions: GpuArray,
-        values: GpuArray,
+        table: View,
+        positions: View,
+        values: View,
         mode: Literal["distinct", "set", "add"],
     ) -> None:
         if mode == "distinct":
@@ -114,14 +114,14 @@ class GpuOps:
         elif table.layout.size and values.layout.size:
             self._scatter_in_order(table, positions, values, adds=mode == "add")
 
-    def may_overlap(self, a: GpuArray, b: GpuArray) -> bool:
+    def may_overlap(self, a: View, b: View) -> bool:
         if a.buffer is not b.buffer:
             return False
         (a_low, a_high), (b_low, b_high) = a.layout.span(), b.layout.span()
         return max(a_low, b_low) < min(a_high, b_high)
 
     def _indexed_copy(
-        self, arrays: tuple[GpuArray, GpuArray, GpuArray], views: list[Layout], steps: bytes
+        self, arrays: tuple[View, View, View], views: list[Layout], steps: bytes
     ) -> None:
         destination, source, positions = arrays
         size, views = views[0].size, merged(views, keep_order=True)
@@ -132,9 +132,7 @@ class GpuOps:
         slots = (destination, bound(source, destination), positions)
         launch(self._runtime, _INDEXED_COPY, ceil_div(size, THREADS), THREADS, params, slots)
 
-    def _scatter_in_order(
-        self, table: GpuArray, positions: GpuArray, values: GpuArray, adds: bool
-    ) -> None:
+    def _scatter_in_order(self, table: View, positions: View, values: View, adds: bool) -> None:
         runtime, (count,) = self._runtime, positions.shape
         rows = merged([table[0].layout, values[0].layout])
         columns = rows[0].size

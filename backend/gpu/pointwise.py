@@ -1,41 +1,41 @@
 """The shaders that take one thread an element of a layer: dropout and the LSTM's gates."""
 
 from metalrnn import shaders
-from metalrnn.backend.dropout import mask_arguments
-from metalrnn.backend.gpu.array import GpuArray
+from metalrnn.backend.arrays import View
+from metalrnn.backend.cells import LSTM
+from metalrnn.backend.dropout import threshold_and_scale
+from metalrnn.backend.gpu.dispatch import Launches, single
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.shaders import Shader
 
 _THREADS = 128
 _DROPOUT = shaders.variant("dropout", _THREADS)
-_GATES = shaders.variant("lstm_gates", _THREADS)
-_GATES_BACKWARD = shaders.variant("lstm_gates_backward", _THREADS)
+_GATES = shaders.variant("lstm_gates", _THREADS, LSTM.header)
+_GATES_BACKWARD = shaders.variant("lstm_gates_backward", _THREADS, LSTM.header)
 
 
 def variants() -> list[Shader]:
     return [_DROPOUT, _GATES, _GATES_BACKWARD]
 
 
-def dropout(runtime: Runtime, x: GpuArray, probability: float, seed: int, layer: int) -> None:
-    size, (_, B, F) = x.layout.size, x.shape
-    params = pack(x.layout.offset, size, B, F, *mask_arguments(probability, seed, layer))
-    runtime.launch(_DROPOUT, ceil_div(size, _THREADS), params, [x])
+def dropout(x: View, probability: float, seed: View, layer: int) -> Launches:
+    size, (_, B, F), seed_word = x.layout.size, x.shape, 2 * seed.layout.offset
+    params = pack(x.layout.offset, size, B, F, seed_word, layer, *threshold_and_scale(probability))
+    return single(_DROPOUT, ceil_div(size, _THREADS), params)
 
 
-def lstm_gates(
-    runtime: Runtime, preactivation: GpuArray, c_prev: GpuArray, h: GpuArray, c: GpuArray
-) -> None:
+def lstm_gates(runtime: Runtime, preactivation: View, c_prev: View, h: View, c: View) -> None:
     _launch_gates(runtime, _GATES, [preactivation, c_prev, h, c], c_prev.shape)
 
 
 def lstm_gates_backward(
     runtime: Runtime,
-    preactivation: GpuArray,
-    c_prev: GpuArray,
-    grad_h: GpuArray | None,
-    grad_c: GpuArray | None,
-    grad_preactivation: GpuArray,
-    grad_c_prev: GpuArray,
+    preactivation: View,
+    c_prev: View,
+    grad_h: View | None,
+    grad_c: View | None,
+    grad_preactivation: View,
+    grad_c_prev: View,
 ) -> None:
     arrays = [preactivation, c_prev, grad_h, grad_c, grad_preactivation, grad_c_prev]
     given = int(grad_h is not None), int(grad_c is not None)
@@ -45,7 +45,7 @@ def lstm_gates_backward(
 def _launch_gates(
     runtime: Runtime,
     shader: Shader,
-    arrays: list[GpuArray | None],
+    arrays: list[View | None],
     shape: tuple[int, ...],
     *flags: int,
 ) -> None:

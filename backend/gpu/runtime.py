@@ -4,18 +4,17 @@ import copy
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events
-from metalrnn.backend.gpu.array import GpuArray
+from metalrnn.backend.arrays import DType, View
 from metalrnn.backend.gpu.choice import Chooser
 from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.launchers.base import Buffer, Launcher, Pipeline, Series
 from metalrnn.backend.layout import Layout, contiguous
-from metalrnn.backend.protocol import DType
 from metalrnn.shaders import Shader
 
 # Shaders index with signed 32-bit integers: 64-bit products are slow on Apple GPUs.
@@ -48,7 +47,7 @@ class Runtime:
         self._pipelines: dict[Shader, Pipeline] = {}
         self._counted = True
 
-    def unprofiled(self) -> "Runtime":
+    def unprofiled(self) -> Self:
         """The same device, for checks of our own: their launches and reads are not the user's."""
         twin = copy.copy(self)
         twin.before_read, twin._counted = [], False
@@ -63,7 +62,7 @@ class Runtime:
         return pipeline
 
     def launch(
-        self, shader: Shader, groups: int, params: bytes, arrays: Sequence[GpuArray | None]
+        self, shader: Shader, groups: int, params: bytes, arrays: Sequence[View | None]
     ) -> None:
         """Launch on the arrays' whole buffers: their offsets and strides travel in `params`."""
         buffers = [None if array is None else array.buffer for array in arrays]
@@ -104,21 +103,21 @@ class Runtime:
             )
         return nbytes
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> GpuArray:
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> View:
         buffer = self.launcher.allocate(self.check_array(shape, dtype))
-        return GpuArray(buffer, dtype, contiguous(shape))
+        return View(buffer, dtype, contiguous(shape))
 
-    def upload(self, data: NDArray[Any], dtype: DType) -> GpuArray:
+    def upload(self, data: NDArray[Any], dtype: DType) -> View:
         self.check_array(data.shape, dtype)
-        return GpuArray(self.launcher.upload(data, dtype), dtype, contiguous(data.shape))
+        return View(self.launcher.upload(data, dtype), dtype, contiguous(data.shape))
 
     borrow = upload
 
-    def view(self, storage: GpuArray, layout: Layout) -> GpuArray:
+    def view(self, storage: View, layout: Layout) -> View:
         offset = storage.layout.offset + layout.offset
         return storage.with_layout(Layout(layout.shape, layout.strides, offset))
 
-    def download(self, array: GpuArray) -> NDArray[Any]:
+    def download(self, array: View) -> NDArray[Any]:
         """Read the bytes that the view spans, and lay the same view over them."""
         for check in self.before_read:
             check()

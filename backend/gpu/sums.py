@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from metalrnn.backend.arrays import View
 from metalrnn.backend.gpu import elements, gemm
-from metalrnn.backend.gpu.array import GpuArray
 from metalrnn.backend.gpu.elements import THREADS, pack_operand, pack_shape, pack_view
 from metalrnn.backend.gpu.runtime import MAX_ELEMENTS, Runtime, ceil_div, pack
 from metalrnn.backend.layout import Layout, merged, product_terms
@@ -24,7 +24,7 @@ def shader(in_floats: bool) -> Shader:
     return variant("sum_products", THREADS, NUMBERS=elements.numbers(in_floats))
 
 
-def matmul(runtime: Runtime, destination: GpuArray, a: GpuArray, b: GpuArray) -> None:
+def matmul(runtime: Runtime, destination: View, a: View, b: View) -> None:
     count, size = math.prod(destination.shape[:-2]), math.prod(destination.shape[-2:])
     wastes_tiles = count > _FEW_MATRICES and size < _SMALL_MATRIX
     by_tiles = destination.dtype == a.dtype == b.dtype == gemm.FLOAT32 and not wastes_tiles
@@ -42,7 +42,7 @@ def matmul(runtime: Runtime, destination: GpuArray, a: GpuArray, b: GpuArray) ->
     sum_products(runtime, destination, a.with_layout(left), b.with_layout(right))
 
 
-def sum_products(runtime: Runtime, destination: GpuArray, a: GpuArray, b: Operand = _ONE) -> None:
+def sum_products(runtime: Runtime, destination: View, a: View, b: Operand = _ONE) -> None:
     """Sum a * b over the axes that they have after the destination's."""
     kept = len(destination.shape)
     outputs, terms = destination.layout.size, math.prod(a.shape[kept:])
@@ -67,7 +67,7 @@ def sum_products(runtime: Runtime, destination: GpuArray, a: GpuArray, b: Operan
     sum_products(runtime, destination, parts)
 
 
-def _sum_in_parts(runtime: Runtime, destination: GpuArray, a: GpuArray, b: Operand) -> None:
+def _sum_in_parts(runtime: Runtime, destination: View, a: View, b: Operand) -> None:
     """Spread each sum's terms over the destination's last axis, which is dense."""
     *shape, parts = destination.shape
     axes = len(shape)

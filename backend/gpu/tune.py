@@ -8,14 +8,15 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from metalrnn.backend import selfcheck
+from metalrnn.backend import cells, selfcheck
 from metalrnn.backend.gpu import gemm
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.gemm import FLOAT32
-from metalrnn.backend.gpu.rnn import loops, plans, trial
+from metalrnn.backend.gpu.rnn import choice, loops, trial
 from metalrnn.backend.gpu.rnn.loops import Pass
 from metalrnn.backend.preference import preferring
-from metalrnn.backend.protocol import LayerSpec
+from metalrnn.backend.sample import Sample, Trial
+from metalrnn.backend.spec import LayerSpec
 from metalrnn.shaders import Shader
 
 _BATCHES = (1, 4, 16, 64, 256, 1024)
@@ -85,7 +86,8 @@ class Tuner:
     def _check(self, shader: Shader) -> str | None:
         if shader.entry == "matmul":
             return gemm.matmul_failure(self._device, shader)
-        spec, T, B = trial.smallest_full_use(shader)
+        cell = cells.BY_NAME.get(str(dict(shader.macros).get("CELL")), cells.LSTM)
+        spec, T, B = trial.smallest_full_use(shader, cell)
         with preferring(*trial.with_variant(shader, spec.cell)):
             return selfcheck.layer_failure(self._device, spec, T, B)
 
@@ -105,13 +107,16 @@ class Tuner:
                     ]
                     prepare = functools.partial(self._pass, which, spec, T, B)
                     yield Problem(
-                        loops.problem(which, spec, B), 4 * T * B * H * H, hopeful, prepare
+                        loops.problem(which, spec, B),
+                        spec.cell.slots * T * B * H * H,
+                        hopeful,
+                        prepare,
                     )
 
     def _product_problems(self) -> Iterator[Problem]:
         for side in (128, 256, 512, 1024, 2048):  # of the result, were it square
             for K in (8, 64, 512):
-                spec = LayerSpec("lstm", K, min(side // 4, 128), 0, 1, True, FLOAT32)
+                spec = LayerSpec(cells.LSTM, K, min(side // 4, 128), 0, 1, True, FLOAT32)
                 rows = side * side // (4 * spec.hidden_size)
                 B = min(rows, 256)
                 for entry, prepare in {
@@ -119,12 +124,12 @@ class Tuner:
                     "rnn_inputs": functools.partial(self._pass, "forward", spec, rows // B, B),
                     "rnn_gradients": functools.partial(self._pass, "backward", spec, rows // B, B),
                 }.items():
-                    name = gemm.problem(entry, *plans.product_sizes(spec, rows))
+                    name = gemm.problem(entry, *choice.product_sizes(spec, rows))
                     shaders = [kernel.shader for kernel in gemm.kernels(entry)]
                     yield Problem(name, side * side * (K + spec.hidden_size), shaders, prepare)
 
     def _pass(self, which: Pass, spec: LayerSpec, T: int, B: int) -> Callable[[], None]:
-        layer = trial.Trial(self._device, self._device.recurrent.plans, spec, T, B)
+        layer = Trial(self._device, Sample(spec, T, B))
         layer.forward()
         return layer.forward if which == "forward" else layer.backward
 
@@ -136,6 +141,6 @@ class Tuner:
 
 def _specs() -> Iterator[LayerSpec]:
     for H in loops.TUNED_SIZES:
-        yield LayerSpec("lstm", 8, H, 0, 1, True, FLOAT32)
-        yield LayerSpec("gru", 8, H, 0, 1, True, FLOAT32)
-        yield LayerSpec("lstm", 8, H, H // 2, 1, True, FLOAT32)
+        for cell in cells.BY_NAME.values():
+            yield LayerSpec(cell, 8, H, 0, 1, True, FLOAT32)
+        yield LayerSpec(cells.LSTM, 8, H, H // 2, 1, True, FLOAT32)

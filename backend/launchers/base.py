@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from metalrnn.backend.protocol import DType
+from metalrnn.backend.arrays import DType
 from metalrnn.shaders import Shader
 
 MAX_BUFFERS = 29  # of a launch: Metal's 31 slots, less Params and the stamps

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from metalrnn.backend.arrays import DType
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import nvrtc
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
 from metalrnn.backend.launchers.cuda_series import Chains, CudaPipeline
 from metalrnn.backend.launchers.cuda_source import OVERLAPPING, PARAMS_START, is_for_series
-from metalrnn.backend.protocol import DType
 from metalrnn.backend.resources import locks
 from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.shaders import Shader

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from metalrnn.backend.arrays import DType
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Launcher
-from metalrnn.backend.protocol import DType
 from metalrnn.backend.resources import locks
 from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.shaders import Shader

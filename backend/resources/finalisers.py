@@ -40,17 +40,19 @@ def _guarded(
             if not exiting():
                 function(*arguments)
     except BaseException as error:
-        if threading.get_ident() != threading.main_thread().ident:  # so it is not a signal's
+        # Signals reach only the main thread.
+        if threading.get_ident() != threading.main_thread().ident or _raise_later is None:
             raise
         error.__context__ = None
         _caught.append(error.with_traceback(None))
-        # Asked from here, the interpreter would raise it here.
-        return _CalledWhenDropped(_add_pending_call, _truth_test, _raiser)
+        # A pending call that is added now would raise in this frame. So the generator's result
+        # adds it, when Python drops that result after the frame has ended.
+        return _CalledWhenDropped(*_raise_later)
     return None
 
 
 class _CalledWhenDropped(partial[Any]):
-    """It runs no bytecode."""
+    """Calls a C function as it is dropped, without running any bytecode."""
 
     __del__ = partial.__call__
 
@@ -67,7 +69,19 @@ def _c_function(name: str, *argument_types: Any) -> Any:
     return ctypes.PYFUNCTYPE(None, *argument_types)((name, ctypes.pythonapi))
 
 
-_add_pending_call = _c_function("Py_AddPendingCall", ctypes.c_void_p, ctypes.py_object)
-_truth_test = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
-_raiser = ctypes.py_object(_Raiser())
-_c_function("Py_IncRef", ctypes.py_object)(_raiser)  # a pending call holds no reference
+def _pending_call() -> tuple[Any, ...] | None:
+    """A C function and its arguments, which make the main thread raise the caught exception.
+
+    None where CPython's C API is out of reach. The exception is then discarded, as is usual.
+    """
+    try:
+        add = _c_function("Py_AddPendingCall", ctypes.c_void_p, ctypes.py_object)
+        truth_test = ctypes.cast(ctypes.pythonapi.PyObject_IsTrue, ctypes.c_void_p)
+        raiser = ctypes.py_object(_Raiser())
+        _c_function("Py_IncRef", ctypes.py_object)(raiser)  # a pending call holds no reference
+    except AttributeError:
+        return None
+    return add, truth_test, raiser
+
+
+_raise_later = _pending_call()

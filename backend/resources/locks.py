@@ -5,9 +5,9 @@ import logging  # noqa: F401  Its own hook must run after ours: the threads that
 import os
 import sys
 import threading
-from typing import Any
+from typing import Any, cast
 
-# Another library's hook may have stopped the thread that a fork is waiting for.
+# A fork waits no longer for a lock, since another library's hook may have stopped its holder.
 _PATIENCE_SECONDS = 60
 
 _all: list[Any] = []
@@ -15,10 +15,28 @@ _awaited: list[Any] = []
 _forking = threading.local()
 
 
+class _ReplaceableLock:
+    """For a Python whose own locks cannot be reset. It is slower to take."""
+
+    def __init__(self) -> None:
+        self._at_fork_reinit()
+
+    def _at_fork_reinit(self) -> None:
+        lock = threading.RLock()
+        self.acquire, self.release = lock.acquire, lock.release
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
 def renewed() -> threading.RLock:
     """A reentrant lock, for work that a child can do again if a fork cuts it short."""
-    _all.append(lock := threading.RLock())
-    return lock
+    lock = threading.RLock()
+    _all.append(lock if hasattr(lock, "_at_fork_reinit") else _ReplaceableLock())
+    return cast(threading.RLock, _all[-1])
 
 
 def awaited() -> threading.RLock:
@@ -36,8 +54,9 @@ def _before_fork() -> None:
     for lock in _awaited:
         if lock.acquire(timeout=_PATIENCE_SECONDS):
             held.callback(lock.release)
-    if compiler := sys.modules.get("numba.core.compiler_lock"):
-        held.enter_context(compiler.global_compiler_lock)
+    # Numba's and LLVM's own locks are private. Without them, a fork does not wait for a compile.
+    with contextlib.suppress(KeyError, AttributeError):
+        held.enter_context(sys.modules["numba.core.compiler_lock"].global_compiler_lock)
         held.enter_context(sys.modules["llvmlite.binding.ffi"].lib._lock)  # taken outside it too
 
 

@@ -1,5 +1,6 @@
 """A bounded pool of memory. Asking a driver or the system costs more than a small kernel does."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -43,19 +44,22 @@ class Pool(Generic[Block]):
 
     def take(self, nbytes: int) -> Lease[Block]:
         """A block of at least `nbytes`, and never an empty one."""
+        return Lease(self, *self.acquire(nbytes))
+
+    def acquire(self, nbytes: int) -> tuple[int, Block]:
+        """The same with its size, for a caller that calls `give_back` itself."""
         size = _size_class(nbytes)
         if size > self.limit:
             size = max(nbytes, 1)
         with self._lock:
             if blocks := self._idle.get(size):
                 self.idle_bytes -= max(size, _PAGE)
-                return Lease(self, size, blocks.pop())
+                return size, blocks.pop()
         try:
-            block = self._create(size)
+            return size, self._create(size)
         except MemoryError:
             self.trim(0)
-            block = self._create(size)
-        return Lease(self, size, block)
+            return size, self._create(size)
 
     def give_back(self, size: int, block: Block) -> None:
         cost = max(size, _PAGE)
@@ -80,6 +84,7 @@ class Pool(Generic[Block]):
                     self._destroy(blocks.pop())
 
 
+@functools.lru_cache(1024)
 def _size_class(nbytes: int) -> int:
     """Round up to one of eight sizes between two powers of two, so that near sizes share blocks."""
     if nbytes <= _SMALLEST:

@@ -1,22 +1,33 @@
-"""The way of a module's call: checked, placed on a device, run, and handed back."""
+"""A module's calls: the arguments are checked and carried to a device, and a program runs there."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from metalrnn._layers import operands as _operands
-from metalrnn._layers import placement
-from metalrnn._layers.operands import Axes, HostOperands, Operand
+import numpy as np
+
+from metalrnn import _placement
+from metalrnn._layers import operands
+from metalrnn._layers.operands import HostOperands, Operand, floats
 from metalrnn._layers.weights import Parameters
-from metalrnn._network import Dropout, Network, Saved
-from metalrnn._repeats import Given, converted
-from metalrnn.backend.protocol import Device, LayerSpec, State, Steps
+from metalrnn._tensor import Tensor
+from metalrnn._tensor.dim import bound
+from metalrnn.backend import programs
+from metalrnn.backend.arrays import Array
+from metalrnn.backend.axes import state_shapes, steps_and_rows
+from metalrnn.backend.program import Mode, Signature
+from metalrnn.backend.protocol import Device
+from metalrnn.backend.spec import NetworkSpec
 
 _STATE_AXES = {True: "(layers * directions, batch, size)", False: "(layers * directions, size)"}
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """What `backward` returns. `weights` has the names of `state_dict`. A GRU's `c0` is None."""
+    """What `backward` returns. `weights` has the names of `state_dict`. Only an LSTM has `c0`."""
+
+    __module__ = "metalrnn"
 
     x: Operand
     h0: Operand
@@ -24,154 +35,147 @@ class Gradients:
     weights: dict[str, Operand]
 
 
-class _Shapes(NamedTuple):
-    """A call's arrays, as its caller sees them."""
+class Dropout(NamedTuple):
+    probability: float
+    seed: int  # 0 <= seed < 2**64
 
-    x: tuple[Any, ...]
-    y: tuple[Any, ...]
-    h: tuple[Any, ...]
-    c: tuple[Any, ...]
+
+class _Form(NamedTuple):
+    """What follows from the shape of x and from where the arguments live."""
+
+    operands: HostOperands
+    axes: str
+    x: tuple[Any, ...]  # shapes, as the caller sees them
+    results: list[tuple[Any, ...]]  # y's, and then the state's
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Tape:
     """One `forward` call's own record, for `backward`. It holds memory until it is dropped."""
 
-    _network: Network
-    _operands: HostOperands
-    _axes: Axes
-    _shapes: _Shapes
-    _initial: State
-    _steps: Steps
-    _dropout: Dropout | None
-    _saved: Saved
+    _caller: "Caller"
+    _parameters: Parameters
+    _form: _Form
+    _dropout: float
+    _inputs: list[Array | None]  # private copies, up to the seed
+    _saved: list[Array]
 
     def __repr__(self) -> str:
-        return f"<Tape for x of shape {self._shapes.x} on {self._network.device.name!r}>"
+        return f"<Tape for x of shape {self._form.x} on {self._form.operands.device.name!r}>"
 
 
 class Caller:
     """Makes the calls of one module."""
 
-    def __init__(self, specs: list[LayerSpec], batch_first: bool, device: str) -> None:
-        self.specs = specs
+    def __init__(self, network: NetworkSpec, batch_first: bool, device: str) -> None:
+        self.network = network
         self.batch_first = batch_first
         self.asked_for = device
-        self.dtype = specs[0].dtype
-        self.home = placement.home(device, self.dtype)
+        self.dtype = network.first.dtype
+        self.home = _placement.home(device, self.dtype)
+        self._host_form = functools.lru_cache(64)(self._form)
         if device != "auto":
-            self._place(None, 1, 1, training=False)  # refuses weights that are too large
-
-    def infer(self, parameters: Parameters, given: Given, lengths: Any) -> Any:
-        """y, h and c."""
-        if lengths is not None:
-            return self._infer_afresh(parameters, given, lengths)
-        repeats = parameters.repeats
-        if results := repeats.latest(given):
-            return results
-        given = converted(given, self.dtype)
-        if results := repeats.search(given):
-            return results
-        results = self._infer_afresh(parameters, given, None)
-        if repeats.is_due(given, self.dtype):
-            axes, _ = self._layout(given[0].shape)
-            device = self._place(None, *axes.sizes(given[0].shape), training=False)
-            repeats.record(parameters.on(device), axes, given)
-        return results
-
-    def _infer_afresh(self, parameters: Parameters, given: Given, lengths: Any) -> Any:
-        x, h0, c0, resets = given
-        return self.forward(parameters, x, h0, c0, lengths, resets, None, keep=False)[:3]
+            self._device_for(None, 1, 1, training=False)  # refuses weights that are too large
 
     def forward(
         self,
         parameters: Parameters,
-        x: Any,
-        h0: Any,
-        c0: Any,
-        lengths: Any,
-        resets: Any,
-        dropout: Dropout | None,
-        keep: bool,
-    ) -> tuple[Operand, Operand, Operand, Any]:
-        """y, h, c and, with `keep`, the tape."""
-        x = _operands.floats("x", x)
-        axes, shapes = self._layout(x.shape)
-        h0 = _checked("h0", h0, shapes.h, _STATE_AXES[axes.batched])
-        c0 = _checked("c0", c0, shapes.c, _STATE_AXES[axes.batched])
-        given = {"x": x, "h0": h0, "c0": c0, "lengths": lengths, "resets": resets}
-        resident = _operands.resident_device(given)
-        T, B = map(_operands.bound, axes.sizes(x.shape))
-        device = self._place(resident, T, B, training=keep)
-        operands = _operands.operands_for(device, self.dtype, resident is not None)
+        given: tuple[Any, ...],
+        dropout: Dropout | None = None,
+        training: bool = False,
+    ) -> list[Any]:
+        """From x, h0, c0, lengths and resets: y, the final state and, in training, the tape."""
+        x, h0, c0, lengths, resets = given
+        x = floats("x", x)
+        if Tensor in map(type, given):
+            names = "x", "h0", "c0", "lengths", "resets"
+            resident = operands.resident_device(dict(zip(names, given, strict=True)))
+            form = self._form(x.shape, training, resident)
+        else:
+            form = self._host_form(x.shape, training)
+        carrier, axes, _, shapes = form
+        meaning = _STATE_AXES["B" in axes]
+        h0 = None if h0 is None else operands.shaped("h0", floats("h0", h0), shapes[1], meaning)
+        c0 = None if c0 is None else operands.shaped("c0", floats("c0", c0), shapes[2], meaning)
+        bounds = carrier.boundaries(lengths, resets, x, axes)
 
-        steps = operands.steps(lengths, resets, x, axes)
-        inputs = operands.take(x, axes.sequence_in, keep)
-        initial = State(*(operands.take(part, axes.state_in, keep) for part in (h0, c0)))
-        network = parameters.on(device)
-        y, final, saved = network.forward(inputs, initial, steps, dropout, keep)
-        return (
-            operands.give(y, axes.sequence_out, shapes.y),
-            operands.give(final.h, axes.state_out, shapes.h),
-            operands.give(final.c, axes.state_out, shapes.c),
-            saved and Tape(network, operands, axes, shapes, initial, steps, dropout, saved),
-        )
+        take, device = carrier.take, carrier.device
+        inputs = [take(x, training), take(h0, training), take(c0, training), *bounds, None]
+        probability = 0.0
+        if dropout:
+            probability, seed = dropout.probability, np.array([dropout.seed], np.uint64)
+            inputs[-1] = device.borrow(seed.view(np.int64), np.dtype(np.int64))
 
-    def backward(self, tape: Any, grad_y: Any, grad_h: Any, grad_c: Any) -> Gradients:
+        weights = parameters.on(device)
+        layouts, bindings = device.bind(inputs)
+        mode: Mode = "training" if training else "inference"
+        signature = Signature(self.network, mode, axes, (*layouts, *weights.layouts), probability)
+        program = programs.program_for(device, signature)
+        outputs, more = device.new_outputs(program)
+        device.run(program, bindings + weights.bindings + more, (inputs, weights, outputs))
+
+        results = carrier.give(outputs, shapes, axes)
+        if training:
+            results.append(
+                Tape(self, parameters, form, probability, inputs, outputs[len(shapes) :])
+            )
+        return results
+
+    def backward(self, tape: Any, incoming: Sequence[Any]) -> Gradients:
+        """From the gradients of y and of the final state."""
         if not isinstance(tape, Tape):
             raise TypeError(f"tape must be the Tape from forward(), got a {type(tape).__name__}")
-        if tape._network.specs is not self.specs:
+        if tape._caller is not self:
             raise ValueError("tape must come from this module's forward(), got another module's")
-        operands, axes, shapes = tape._operands, tape._axes, tape._shapes
-        grad_y = _checked("grad_y", grad_y, shapes.y, "the shape of y")
-        grad_h = _checked("grad_h", grad_h, shapes.h, "the shape of h")
-        grad_c = _checked("grad_c", grad_c, shapes.c, "the shape of c")
-        resident = _operands.resident_device({"grad_y": grad_y, "grad_h": grad_h, "grad_c": grad_c})
-        if resident is not None:
-            placement.resident(operands.device.name, self.dtype, resident)
+        carrier, axes, x_shape, shapes = tape._form
+        grads = {
+            f"grad_{of}": _gradient(of, grad, shape)
+            for of, grad, shape in zip("yhc", incoming, shapes, strict=False)
+        }
+        if resident := operands.resident_device(grads):
+            _placement.resident(carrier.device.name, self.dtype, resident)
 
-        grads = tape._network.backward(
-            tape._saved,
-            tape._initial,
-            tape._steps,
-            tape._dropout,
-            operands.take(grad_y, axes.sequence_in),
-            State(operands.take(grad_h, axes.state_in), operands.take(grad_c, axes.state_in)),
+        weights = tape._parameters.on(carrier.device).weights
+        inputs = [*tape._inputs, *weights, *tape._saved, *map(carrier.take, grads.values())]
+        wanted = True, True, len(shapes) == 3, False, False, False, *[True] * len(weights)
+        found = programs.run(
+            carrier.device, self.network, "backward", axes, inputs, tape._dropout, wanted
         )
-        return Gradients(
-            operands.give(grads.x, axes.sequence_out, shapes.x),
-            operands.give(grads.initial.h, axes.state_out, shapes.h),
-            operands.give(grads.initial.c, axes.state_out, shapes.c),
-            {name: operands.give_reshaped(g, g.shape) for name, g in grads.weights.items()},
-        )
+        weight_shapes = [array.shape for array in tape._parameters.arrays.values()]
+        x, *rest = carrier.give(found, [x_shape, *shapes[1:], *weight_shapes], axes)
+        h0, c0 = [*rest[: -len(weights)], None][:2]
+        named = zip(tape._parameters.arrays, rest[-len(weights) :], strict=True)
+        return Gradients(x, h0, c0, dict(named))
 
-    def _layout(self, x: tuple[Any, ...]) -> tuple[Axes, _Shapes]:
-        spec = self.specs[0]
+    def _form(self, x: tuple[Any, ...], training: bool, resident: Device | None = None) -> _Form:
+        spec = self.network.first
         if len(x) not in (2, 3) or x[-1] != spec.input_size:
             leading, size = "B, T" if self.batch_first else "T, B", spec.input_size
             raise ValueError(
                 f"x must have shape ({leading}, {size}), or (T, {size}) unbatched, since "
                 f"input_size is {size}; got {x}"
             )
-        axes = Axes(len(x) == 3, self.batch_first)
-        count, P = len(self.specs) * spec.directions, spec.output_size
-        rows = (count, axes.sizes(x)[1]) if axes.batched else (count,)
-        y = (*x[:-1], spec.directions * P)
-        return axes, _Shapes(x, y, (*rows, P), (*rows, spec.hidden_size))
+        axes = "TF" if len(x) == 2 else "BTF" if self.batch_first else "TBF"
+        T, B = steps_and_rows(axes, x)
+        device = self._device_for(resident, bound(T), bound(B), training)
+        y = *x[:-1], spec.directions * spec.output_size
+        carrier = operands.operands_for(device, self.dtype, resident is not None)
+        return _Form(carrier, axes, x, [y, *state_shapes(self.network, axes, B)])
 
-    def _place(self, resident: Device | None, T: int, B: int, training: bool) -> Device:
+    def _device_for(self, resident: Device | None, T: int, B: int, training: bool) -> Device:
+        specs = self.network.layers()
         if resident is not None:
-            device = placement.resident(self.asked_for, self.dtype, resident)
+            device = _placement.resident(self.asked_for, self.dtype, resident)
         elif self.asked_for == "auto":
-            device = placement.fastest(self.home, self.specs, T, B, training)
+            device = _placement.fastest(self.home, specs, T, B, training)
         else:
             device = self.home
-        for spec in self.specs[:2]:  # the later layers are all alike
+        for spec in specs[:2]:  # the later layers are all alike
             device.check_size(spec, T, B, training)
         return device
 
 
-def _checked(name: str, value: Any, shape: tuple[Any, ...], axes: str) -> Operand | None:
+def _gradient(of: str, value: Any, shape: tuple[Any, ...]) -> Operand | None:
     if value is None:
         return None
-    return _operands.shaped(name, _operands.floats(name, value), shape, axes)
+    return operands.shaped(f"grad_{of}", floats(f"grad_{of}", value), shape, f"the shape of {of}")

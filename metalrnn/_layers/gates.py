@@ -6,9 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from metalrnn._layers import operands as _operands
-from metalrnn._layers import placement
-from metalrnn._layers.operands import HostOperands, Operand
+from metalrnn import _placement
+from metalrnn._layers.operands import (
+    HostOperands,
+    Operand,
+    floats,
+    operands_for,
+    resident_device,
+    shaped,
+)
+from metalrnn._tensor.dim import bound
 
 
 def lstm_gates(
@@ -40,7 +47,7 @@ def lstm_gates_backward(
 
 def _checked(device: str, **arguments: Any) -> tuple[HostOperands, list[Operand]]:
     given = {
-        name: _operands.floats(name, value)
+        name: floats(name, value)
         for name, value in arguments.items()
         if value is not None or not name.startswith("grad")
     }
@@ -49,16 +56,16 @@ def _checked(device: str, **arguments: Any) -> tuple[HostOperands, list[Operand]
         raise ValueError(f"preactivation must have shape (..., 4 * H); got {shape}")
     for name in list(given)[1:]:
         axes = "preactivation's with a quarter of its last axis"
-        given[name] = _operands.shaped(name, given[name], (*shape[:-1], shape[-1] // 4), axes)
+        given[name] = shaped(name, given[name], (*shape[:-1], shape[-1] // 4), axes)
 
     dtype = np.dtype(np.float32)
-    resident = _operands.resident_device(given)
+    resident = resident_device(given)
     if resident is None:
-        target = placement.home("cpu" if device == "auto" else device, dtype)
+        target = _placement.home("cpu" if device == "auto" else device, dtype)
     else:
-        target = placement.resident(device, dtype, resident)
+        target = _placement.resident(device, dtype, resident)
     wide = any(value.dtype.itemsize > 4 for value in given.values())
-    operands = _operands.operands_for(
+    operands = operands_for(
         target,
         np.dtype(np.float64) if wide and np.dtype(np.float64) in target.dtypes else dtype,
         resident is not None,
@@ -73,7 +80,7 @@ def _run(
     like: tuple[Operand, Operand],
 ) -> tuple[Operand, Operand]:
     """Run a kernel over rows, into two results with the shapes of `like`."""
-    rows = math.prod(map(_operands.bound, like[0].shape[:-1]))
+    rows = math.prod(map(bound, like[0].shape[:-1]))
     first, second = (operands.device.empty((rows, a.shape[-1]), operands.dtype) for a in like)
     if 0 not in first.shape:
         kernel(*map(operands.take_rows, inputs), first, second)

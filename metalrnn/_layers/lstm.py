@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from metalrnn._layers.calls import Gradients, Tape
 from metalrnn._layers.module import Recurrent
 from metalrnn._layers.operands import Operand
+from metalrnn.backend import cells
 
 
 class LSTM(Recurrent):
@@ -19,7 +20,8 @@ class LSTM(Recurrent):
     """
 
     __module__ = "metalrnn"
-    _cell = "lstm"
+    _cell = cells.LSTM
+    _own_options = ("proj_size",)
 
     def __init__(
         self,
@@ -59,7 +61,7 @@ class LSTM(Recurrent):
             resets: Booleans shaped like x without its last axis. True starts a new sequence.
         """
         h0, c0 = _pair(state)
-        y, h, c = self._caller.infer(self._parameters, (x, h0, c0, resets), lengths)
+        y, h, c = self._caller.forward(self._parameters, (x, h0, c0, lengths, resets))
         return y, (h, c)
 
     def forward(
@@ -75,11 +77,8 @@ class LSTM(Recurrent):
 
         `training` turns dropout on. One `seed` gives one mask on every device; None, a new one.
         """
-        h0, c0 = _pair(state)
-        dropout = self._new_dropout(training, seed)
-        y, h, c, tape = self._caller.forward(
-            self._parameters, x, h0, c0, lengths, resets, dropout, keep=True
-        )
+        given, dropout = (x, *_pair(state), lengths, resets), self._new_dropout(training, seed)
+        y, h, c, tape = self._caller.forward(self._parameters, given, dropout, training=True)
         return y, (h, c), tape
 
     def backward(
@@ -90,7 +89,7 @@ class LSTM(Recurrent):
         grad_c: Operand | None = None,
     ) -> Gradients:
         """The gradients of the call that made `tape`. An incoming one that is None is zero."""
-        return self._caller.backward(tape, grad_y, grad_h, grad_c)
+        return self._caller.backward(tape, (grad_y, grad_h, grad_c))
 
 
 def _pair(state: Any) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""What `LSTM` and `GRU` share: their options and their weights."""
+"""What `LSTM`, `GRU` and `RNN` share: their options and their weights."""
 
 import warnings
 from collections.abc import Mapping
@@ -7,20 +7,23 @@ from typing import Any, ClassVar, Self
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from metalrnn import _checks
-from metalrnn._layers import weights as _weights
-from metalrnn._layers.calls import Caller
-from metalrnn._network import Dropout
-from metalrnn.backend.parameters import layer_specs
-from metalrnn.backend.protocol import Cell, DType, LayerSpec
+from metalrnn._layers.calls import Caller, Dropout
+from metalrnn._layers.weights import inferred_options, initial, loaded, selected
+from metalrnn.backend.arrays import DType
+from metalrnn.backend.cell import Cell
+from metalrnn.backend.spec import LayerSpec, NetworkSpec
 
 MAX_SIZE = 2**31 - 1
 MAX_LAYERS = 4096
+
+_OPTIONS = ("num_layers", "bias", "batch_first", "dropout", "bidirectional")
 
 
 class Recurrent:
     """A stack of recurrent layers. Its options are read-only."""
 
-    _cell: ClassVar[Cell]
+    _cell: Cell
+    _own_options: ClassVar[tuple[str, ...]] = ()  # the arguments that only its class takes
 
     def __init__(
         self,
@@ -46,10 +49,10 @@ class Recurrent:
             _checks.float_dtype(dtype),
         )
         layers = _checks.integer("num_layers", num_layers, 1, MAX_LAYERS)
-        self._specs = layer_specs(self._spec, layers)
+        self._network = NetworkSpec(self._spec, layers)
         self._dropout = _checks.probability("dropout", dropout)
-        self._caller = Caller(self._specs, _checks.flag("batch_first", batch_first), device)
-        self._parameters = _weights.initial(self._specs, _checks.seed(seed))
+        self._caller = Caller(self._network, _checks.flag("batch_first", batch_first), device)
+        self._parameters = initial(self._network, _checks.seed(seed))
         if dropout and layers == 1:
             message = f"dropout={dropout} does nothing with num_layers=1: it acts between layers"
             warnings.warn(message, stacklevel=3)
@@ -64,7 +67,7 @@ class Recurrent:
 
     @property
     def num_layers(self) -> int:
-        return len(self._specs)
+        return self._network.num_layers
 
     @property
     def bias(self) -> bool:
@@ -106,11 +109,14 @@ class Recurrent:
 
         The names are those of torch's module, or of its cell.
         """
-        own = _weights.selected(weights, prefix)
-        options = _weights.inferred_options(cls._cell, own)
-        module = cls(
-            batch_first=batch_first, dropout=dropout, device=device, dtype=dtype, **options
-        )
+        options = {"batch_first": batch_first, "device": device, "dropout": dropout, "dtype": dtype}
+        return cls._from_weights(weights, prefix, **options)
+
+    @classmethod
+    def _from_weights(cls, weights: Mapping[str, ArrayLike], prefix: str, **options: Any) -> Self:
+        own = selected(weights, prefix)
+        projects = "proj_size" in cls._own_options
+        module = cls(**options, **inferred_options(cls._cell, cls.__name__, projects, own))
         module.load_state_dict(own)
         return module
 
@@ -120,13 +126,12 @@ class Recurrent:
 
     def load_state_dict(self, weights: Mapping[str, ArrayLike]) -> None:
         """Replace every parameter with a copy from `weights`. After an error, none has changed."""
-        self._parameters = _weights.loaded(self._specs, weights)
+        self._parameters = loaded(self._network, weights)
 
     def __repr__(self) -> str:
-        usual = {"num_layers": 1, "bias": True}
-        names = ["num_layers", "bias", "batch_first", "dropout", "bidirectional", "proj_size"]
-        values = {name: getattr(self, name, 0) for name in names}
-        options = "".join(f"{n}={v}, " for n, v in values.items() if v != usual.get(n, 0))
+        usual = {"num_layers": 1, "bias": True, "nonlinearity": "tanh"}
+        values = {name: getattr(self, name) for name in (*_OPTIONS, *self._own_options)}
+        options = "".join(f"{n}={v!r}, " for n, v in values.items() if v != usual.get(n, 0))
         return (
             f"{type(self).__name__}({self.input_size}, {self.hidden_size}, {options}"
             f"device={self._caller.asked_for!r}, dtype='{self.dtype}')"
@@ -134,13 +139,15 @@ class Recurrent:
 
     def __getstate__(self) -> dict[str, Any]:
         """Only names and arrays, so that a pickle does not depend on our private classes."""
-        names = "input_size hidden_size num_layers bias batch_first dropout bidirectional proj_size"
-        options = {name: getattr(self, name) for name in names.split() if hasattr(self, name)}
+        names = "input_size", "hidden_size", *_OPTIONS, *self._own_options
+        options = {name: getattr(self, name) for name in names}
         options |= {"device": self._caller.asked_for, "dtype": self.dtype.name}
         return {"options": options, "weights": self._parameters.arrays}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Recurrent.__init__(self, **{"proj_size": 0, "seed": 0} | state["options"])
+        # Our public class's constructor, since that of a user's subclass may take anything.
+        ours: Any = next(cls for cls in type(self).__mro__ if cls.__module__ == "metalrnn")
+        ours.__init__(self, **state["options"], seed=0)
         self.load_state_dict(state["weights"])
 
     def _new_dropout(self, training: Any, seed: Any) -> Dropout | None:

@@ -1,53 +1,30 @@
 """Carries a call's arrays to a device, and its results back in the kind that they came in."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from metalrnn import _checks
 from metalrnn._tensor import Tensor, creation, indexing, padding
-from metalrnn._tensor.dim import Dim, Shape, Size, described, is_static
-from metalrnn._tensor.dim import bound as bound
+from metalrnn._tensor.dim import Dim, Shape, Size, bound, described, is_static
 from metalrnn._tensor.views import broadcast_to
+from metalrnn.backend.arrays import Array, DType
+from metalrnn.backend.axes import steps_and_rows
 from metalrnn.backend.layout import contiguous
-from metalrnn.backend.protocol import Array, Device, DType, Steps
+from metalrnn.backend.protocol import Device
 
 # What users pass and get back.
 Operand: TypeAlias = Any
 
 _INT32 = np.dtype(np.int32)
-_AXIS_NUMBERS = np.empty((1, 2, 3))  # the shape of a view of it tells which axes went where
-
-
-class Axes(NamedTuple):
-    """How a call's arrays are laid out. Devices see them batched and time-major."""
-
-    batched: bool
-    batch_first: bool
-
-    def sizes(self, shape: tuple[Any, ...]) -> tuple[Any, Any]:
-        """T and B of a sequence."""
-        if not self.batched:
-            return shape[0], 1
-        return (shape[1], shape[0]) if self.batch_first else (shape[0], shape[1])
-
-    def sequence_in(self, array: Array) -> Array:
-        return array.swapaxes(0, 1) if self.batched and self.batch_first else self.state_in(array)
-
-    def sequence_out(self, array: Array) -> Array:
-        return array.swapaxes(0, 1) if self.batched and self.batch_first else self.state_out(array)
-
-    def state_in(self, array: Array) -> Array:
-        return array if self.batched else array[:, None]
-
-    def state_out(self, array: Array) -> Array:
-        return array if self.batched else array[:, 0]
 
 
 def floats(name: str, value: Any) -> Operand:
     """The argument as something with a `shape` and a floating-point `dtype`."""
+    if type(value) is np.ndarray and value.dtype.kind == "f":
+        return value
     if isinstance(value, Tensor):
         return _of_kind(name, value, "f", "floats")
     return _checks.floats(name, value)
@@ -89,30 +66,29 @@ class HostOperands:
         self.device = device
         self.dtype = dtype
 
-    def take(self, value: Operand, view: Callable[[Array], Array], keep: bool = False) -> Array:
-        """A view of an argument on the device. `keep` makes it safe from the caller's writes."""
+    def take(self, value: Operand, keep: bool = False) -> Array:
+        """An argument on the device. `keep` makes it safe from the caller's writes."""
         if value is None:
             return None
-        carry = self.device.upload if keep else self.device.borrow
-        return carry(view(value), self.dtype)
+        return (self.device.upload if keep else self.device.borrow)(value, self.dtype)
 
     def take_rows(self, value: Operand) -> Array:
         """An argument (..., F) as (N, F) on the device."""
-        return self.take(value, lambda array: array.reshape(-1, array.shape[-1]))
+        return None if value is None else self.take(value.reshape(-1, value.shape[-1]))
 
-    def steps(self, lengths: Any, resets: Any, x: Operand, axes: Axes) -> Steps:
+    def boundaries(self, lengths: Any, resets: Any, x: Operand, axes: str) -> tuple[Array, Array]:
         """Check both arguments against x, and copy them to the device."""
         if lengths is not None:
-            lengths = _checks.lengths(lengths, *axes.sizes(x.shape), batched=axes.batched)
+            lengths = _checks.lengths(lengths, *steps_and_rows(axes, x.shape), batched="B" in axes)
             lengths = self.device.borrow(lengths, lengths.dtype)
         if resets is not None:
             resets = _checks.resets(resets, x.shape[:-1])
-            resets = self.device.upload(axes.sequence_in(resets), resets.dtype)
-        return Steps(lengths, resets)
+            resets = self.device.upload(resets, resets.dtype)
+        return lengths, resets
 
-    def give(self, array: Array, view: Callable[[Array], Array], shape: tuple[Any, ...]) -> Operand:
-        """A view of a new contiguous array, as the result of that shape."""
-        return None if array is None else view(self.device.download(array))
+    def give(self, outputs: list[Array], shapes: list[Shape], axes: str) -> list[Operand]:
+        """A program's first outputs, as the results of those shapes. The first is a sequence."""
+        return [*map(self.device.download, outputs[: len(shapes)])]
 
     def give_reshaped(self, array: Array, shape: tuple[Any, ...]) -> Operand:
         """A new contiguous array with as many elements, as the result of that shape."""
@@ -122,13 +98,13 @@ class HostOperands:
 class TensorOperands(HostOperands):
     """Tensors out, and in place on the way in. Host data among the arguments joins them.
 
-    Devices see each bounded axis at its bound, and `Steps.lengths` tells them what is padding.
+    Devices see each bounded axis at its bound, and the lengths tell them what is padding.
     """
 
-    def take(self, value: Operand, view: Callable[[Array], Array], keep: bool = False) -> Array:
+    def take(self, value: Operand, keep: bool = False) -> Array:
         if not isinstance(value, Tensor):
-            return super().take(value, view, keep)
-        array = view(padding.to_bounds(value, (*value.shape[:-1], int(value.shape[-1])))._array)
+            return super().take(value, keep)
+        array = padding.to_bounds(value, (*value.shape[:-1], int(value.shape[-1])))._array
         if keep or value.dtype != self.dtype:
             source, array = array, self.device.empty(array.shape, self.dtype)
             self.device.copy(array, source)
@@ -139,20 +115,18 @@ class TensorOperands(HostOperands):
             return super().take_rows(value)
         *leading, width = map(bound, value.shape)
         whole = padding.to_bounds(value, value.shape)
-        return self.take(padding.with_room(whole, (math.prod(leading), width)), lambda rows: rows)
+        return self.take(padding.with_room(whole, (math.prod(leading), width)))
 
-    def steps(self, lengths: Any, resets: Any, x: Operand, axes: Axes) -> Steps:
+    def boundaries(self, lengths: Any, resets: Any, x: Operand, axes: str) -> tuple[Array, Array]:
         if resets is not None:
             if isinstance(resets, Tensor):
                 resets = _of_kind("resets", resets, "b", "booleans")
             else:
                 resets = _checks.array("resets", resets, "b", "booleans")
             resets = shaped("resets", resets, x.shape[:-1], "the input's without its last axis")
-            resets = axes.sequence_in(creation.on(self.device, resets).copy()._array)
-        lengths = self._lengths(lengths, *axes.sizes(x.shape), axes.batched)
-        return Steps(
-            None if lengths is None else creation.converted(lengths, _INT32)._array, resets
-        )
+            resets = creation.on(self.device, resets).copy()._array
+        lengths = self._lengths(lengths, *steps_and_rows(axes, x.shape), "B" in axes)
+        return (None if lengths is None else creation.converted(lengths, _INT32)._array, resets)
 
     def _lengths(self, given: Any, T: Size, B: Size, batched: bool) -> Tensor | None:
         """The steps of each row, and none for a row of padding."""
@@ -170,13 +144,18 @@ class TensorOperands(HostOperands):
             lengths, _ = indexing.located(lengths, T, "length")
         return padding.padded_with(0, lengths)
 
-    def give(self, array: Array, view: Callable[[Array], Array], shape: tuple[Any, ...]) -> Operand:
-        if array is None:
-            return None
-        order = [size - 1 for size in view(_AXIS_NUMBERS).shape]
-        sizes = dict(zip(order, shape, strict=True))
-        whole = creation.adopted(self.device, array, tuple(sizes.get(i, 1) for i in range(3)))
-        return whole._with(whole._layout.permuted(order), shape)
+    def give(self, outputs: list[Array], shapes: list[Shape], axes: str) -> list[Operand]:
+        def adopted(array: Array, shape: Shape, swapped: bool) -> Tensor:
+            if not swapped:
+                return creation.adopted(self.device, array, shape)
+            B, T, F = shape
+            whole = creation.adopted(self.device, array.swapaxes(0, 1), (T, B, F))
+            return whole._with(whole._layout.permuted((1, 0, 2)), shape)
+
+        # Kernels write a sequence time-major.
+        return [
+            adopted(outputs[n], shape, not n and axes == "BTF") for n, shape in enumerate(shapes)
+        ]
 
     def give_reshaped(self, array: Array, shape: tuple[Any, ...]) -> Operand:
         whole = self.device.view(array, contiguous(tuple(map(bound, shape))))

@@ -2,57 +2,66 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn import _checks
-from metalrnn._network import Network
-from metalrnn._repeats import Repeats
-from metalrnn.backend.parameters import layer_weights, named_shapes
-from metalrnn.backend.protocol import Cell, Device, LayerSpec
+from metalrnn.backend import programs
+from metalrnn.backend.arrays import Array
+from metalrnn.backend.cell import Cell
+from metalrnn.backend.layout import Layout
+from metalrnn.backend.program import FIRST_WEIGHT
+from metalrnn.backend.protocol import Binding, Device
 from metalrnn.backend.resources import memory
+from metalrnn.backend.spec import NetworkSpec
 
 _CELL_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+class DeviceWeights(NamedTuple):
+    """Weights on a device. The layouts and the bindings are theirs, and then the packed ones'."""
+
+    weights: list[Array]
+    packed: list[Array]
+    layouts: list[Layout | None]
+    bindings: list[Binding]
 
 
 class Parameters:
     """One set of values, which never changes: loading weights makes a new one."""
 
-    def __init__(self, specs: Sequence[LayerSpec], arrays: dict[str, NDArray[Any]]) -> None:
-        self.specs = specs
+    def __init__(self, network: NetworkSpec, arrays: dict[str, NDArray[Any]]) -> None:
         self.arrays = arrays
-        self._networks: dict[Device, Network] = {}
-        self.repeats = Repeats()
+        self._network = network
+        self._sent: dict[Device, DeviceWeights] = {}
 
-    def on(self, device: Device) -> Network:
-        """The network on a device, sent there on first use."""
-        if device not in self._networks:
-            there = {name: device.borrow(a, a.dtype) for name, a in self.arrays.items()}
-            layers = [
-                device.layer(spec, layer_weights(there, spec, index), frozen=True)
-                for index, spec in enumerate(self.specs)
-            ]
-            self._networks[device] = Network(device, self.specs, layers)
-        return self._networks[device]
+    def on(self, device: Device) -> DeviceWeights:
+        """They are sent to a device, and packed there, on first use."""
+        if device not in self._sent:
+            weights = [device.borrow(array, array.dtype) for array in self.arrays.values()]
+            inputs = [*[None] * FIRST_WEIGHT, *weights]
+            packed = programs.run(device, self._network, "pack", "TBF", inputs)
+            self._sent[device] = DeviceWeights(weights, packed, *device.bind(weights + packed))
+        return self._sent[device]
 
 
-def initial(specs: Sequence[LayerSpec], seed: int) -> Parameters:
+def initial(network: NetworkSpec, seed: int) -> Parameters:
     """Torch's initialisation: uniform within 1 / sqrt(H) of zero."""
-    shapes, dtype = named_shapes(specs), specs[0].dtype
+    shapes, dtype = network.weight_shapes(), network.first.dtype
     nbytes = sum(map(math.prod, shapes.values())) * dtype.itemsize
     if nbytes > memory.PHYSICAL_BYTES:
         raise memory.too_large("the weights for this input_size and hidden_size", nbytes)
-    rng, limit = np.random.default_rng(seed), specs[0].hidden_size ** -0.5
+    rng, limit = np.random.default_rng(seed), network.first.hidden_size**-0.5
     arrays = {name: (2 * rng.random(shape, dtype) - 1) * limit for name, shape in shapes.items()}
-    return Parameters(specs, arrays)
+    return Parameters(network, arrays)
 
 
-def loaded(specs: Sequence[LayerSpec], weights: Any) -> Parameters:
+def loaded(network: NetworkSpec, weights: Any) -> Parameters:
     """A copy of a state dict that has exactly the right names and shapes."""
-    shapes, names = named_shapes(specs), _names(weights)
+    shapes, names = network.weight_shapes(), _names(weights)
     missing = [name for name in shapes if name not in names]
     unexpected = [name for name in names if name not in shapes]
     if missing or unexpected:
@@ -63,8 +72,8 @@ def loaded(specs: Sequence[LayerSpec], weights: Any) -> Parameters:
     for name, shape in shapes.items():
         array = _host_array(name, weights[name])
         _checks.shape(f"weights[{name!r}]", array.shape, shape)
-        arrays[name] = np.array(array, specs[0].dtype, order="C")
-    return Parameters(specs, arrays)
+        arrays[name] = np.array(array, network.first.dtype, order="C")
+    return Parameters(network, arrays)
 
 
 def selected(weights: Any, prefix: Any) -> dict[str, NDArray[Any]]:
@@ -84,14 +93,16 @@ def selected(weights: Any, prefix: Any) -> dict[str, NDArray[Any]]:
     return {key: _host_array(name, weights[name]) for key, name in chosen.items()}
 
 
-def inferred_options(cell: Cell, weights: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+def inferred_options(
+    cell: Cell, title: str, projects: bool, weights: Mapping[str, NDArray[Any]]
+) -> dict[str, Any]:
     """The constructor's arguments for these weights. `loaded` then checks them all."""
-    gates = 4 if cell == "lstm" else 3
+    gates = cell.gates
     shape = weights["weight_ih_l0"].shape
     if len(shape) != 2 or shape[0] % gates or 0 in shape:
         raise ValueError(
             f"weights['weight_ih_l0'] must have shape ({gates} * hidden_size, input_size) "
-            f"for the {cell.upper()}; got {shape}"
+            f"for the {title}; got {shape}"
         )
     layers = 1
     while any(f"{name}_l{layers}" in weights for name in _CELL_NAMES):
@@ -103,7 +114,7 @@ def inferred_options(cell: Cell, weights: Mapping[str, NDArray[Any]]) -> dict[st
         "bias": any(name.startswith("bias_") for name in weights),
         "bidirectional": any(name.endswith("_reverse") for name in weights),
     }
-    if cell == "lstm" and "weight_hr_l0" in weights:
+    if projects and "weight_hr_l0" in weights:
         options["proj_size"] = len(np.atleast_1d(weights["weight_hr_l0"]))
     return options
 
@@ -119,4 +130,4 @@ def _host_array(name: str, value: Any) -> NDArray[Any]:
         # A torch tensor may want a gradient, live on a GPU, or have a type that NumPy lacks.
         value = value.detach().cpu()
         value = value.float() if value.element_size() < 4 else value
-    return _checks.floats(f"weights[{name!r}]", value)
+    return _checks.array(f"weights[{name!r}]", value, "f", "floats")

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from metalrnn import _checks
 from metalrnn._tensor.dim import Dim, Shape
-from metalrnn.backend.ops import DTYPES
-from metalrnn.backend.protocol import Device, DType
+from metalrnn.backend.arrays import DTYPES, DType
+from metalrnn.backend.protocol import Device
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -74,6 +75,7 @@ def narrowed(wanted: DType, device: Device) -> DType:
 
 def host_array(value: Any, wanted: DType | None = None) -> NDArray[Any]:
     """Host data. Python's numbers are made as `wanted`, or else its floats as float32."""
+    _checks.unmasked("an array", value)
     array = np.asarray(value)
     is_huge_integer = array.dtype == object and all(isinstance(n, int) for n in array.flat)
     if array.dtype.kind not in "biuf" and not is_huge_integer:

@@ -1,16 +1,17 @@
-"""The tensor class. Its methods hand the work to the other modules of this package."""
+"""The tensor class. Its methods hand the work to `Functions`, from this package's other modules."""
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from metalrnn._tensor.dim import Shape, Size
+from metalrnn.backend.arrays import Array, DType
 from metalrnn.backend.layout import MAX_AXES, Layout
 from metalrnn.backend.ops import Operation
-from metalrnn.backend.protocol import Array, Device, DType
+from metalrnn.backend.protocol import Device
 
 
 class Storage(NamedTuple):
@@ -30,18 +31,44 @@ class Shift(NamedTuple):
     stride: int
 
 
+class Functions(NamedTuple):
+    """What the methods call. These all need the class, so `__init__.py` hands them in."""
+
+    is_operand: Callable[..., bool]
+    apply: Callable[..., "Tensor"]
+    update: Callable[..., None]
+    product: Callable[..., Size]
+    permute_dims: Callable[..., "Tensor"]
+    moved: Callable[..., "Tensor"]
+    converted: Callable[..., "Tensor"]
+    asarray: Callable[..., "Tensor"]
+    resolved: Callable[..., "Tensor"]
+    get: Callable[..., "Tensor"]
+    put: Callable[..., None]
+    negative: Callable[..., "Tensor"]
+    invert: Callable[..., "Tensor"]
+    matmul: Callable[..., "Tensor"]
+    replace: Callable[..., None]
+    sum: Callable[..., "Tensor"]
+    export: Callable[..., Any]
+    dlpack_device: Callable[..., tuple[int, int]]
+
+
+functions = cast(Functions, None)
+
+
 def _operator(operation: Operation, swapped: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
     def method(self: "Tensor", other: Any) -> Any:
-        if not creation.is_operand(other):
+        if not functions.is_operand(other):
             return NotImplemented
-        return elementwise.apply(operation, *((other, self) if swapped else (self, other)))
+        return functions.apply(operation, *((other, self) if swapped else (self, other)))
 
     return method
 
 
 def _in_place(operation: Operation) -> Callable[["Tensor", Any], "Tensor"]:
     def method(self: "Tensor", other: Any) -> "Tensor":
-        writes.update(operation, self, other)
+        functions.update(operation, self, other)
         return self
 
     return method
@@ -76,7 +103,7 @@ class Tensor:
 
     @property
     def size(self) -> Size:
-        return sizes.product(self._shape)
+        return functions.product(self._shape)
 
     @property
     def dtype(self) -> DType:
@@ -99,25 +126,25 @@ class Tensor:
     @property
     def T(self) -> "Tensor":
         """A view with the axes in reverse order."""
-        return views.permute_dims(self, range(self.ndim)[::-1])
+        return functions.permute_dims(self, range(self.ndim)[::-1])
 
     @property
     def mT(self) -> "Tensor":
         """A view with the last two axes swapped."""
-        return views.moved(self, -1, -2)
+        return functions.moved(self, -1, -2)
 
     def copy(self) -> "Tensor":
         """A contiguous copy."""
-        return creation.converted(self, self.dtype)
+        return functions.converted(self, self.dtype)
 
     def to_device(self, device: str) -> "Tensor":
-        return creation.asarray(self, device)
+        return functions.asarray(self, device)
 
     @property
     def _array(self) -> Array:
         """All the room, as an array of the device. That of a shifted view is only for reading."""
         if self._shifts:
-            return padding.resolved(self)._array
+            return functions.resolved(self)._array
         if self._view is None:
             self._view = self._storage.device.view(self._storage.array, self._layout)
         return self._view
@@ -131,10 +158,10 @@ class Tensor:
         return Tensor(self._storage, Layout(shape, self.strides, self.offset), shape)
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return indexing.get(self, key)
+        return functions.get(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        indexing.put(self, key, value, adds=False)
+        functions.put(self, key, value, adds=False)
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
@@ -153,22 +180,22 @@ class Tensor:
     __ixor__ = _in_place("bitwise_xor")
 
     def __neg__(self) -> "Tensor":
-        return elementwise.negative(self)
+        return functions.negative(self)
 
     def __pos__(self) -> "Tensor":
         return self.copy()
 
     def __invert__(self) -> "Tensor":
-        return elementwise.invert(self)
+        return functions.invert(self)
 
     def __matmul__(self, other: Any) -> "Tensor":
-        return reductions.matmul(self, other)
+        return functions.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> "Tensor":
-        return reductions.matmul(other, self)
+        return functions.matmul(other, self)
 
     def __imatmul__(self, other: Any) -> Self:
-        writes.replace(self, self @ other)
+        functions.replace(self, self @ other)
         return self
 
     def __len__(self) -> int:
@@ -180,7 +207,7 @@ class Tensor:
         return (self[i] for i in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
-        return bool(reductions.sum(self == value))
+        return bool(functions.sum(self == value))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -190,10 +217,10 @@ class Tensor:
         return np.array(host, dtype, copy=True if host is array else None, order="C")
 
     def __dlpack__(self, **options: Any) -> Any:
-        return dlpack.export(self, **options)
+        return functions.export(self, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_of(self)
+        return functions.dlpack_device(self)
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -223,7 +250,7 @@ class Tensor:
         return np.asarray(pinned).item()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return creation.asarray, (np.asarray(self), self.device)
+        return functions.asarray, (np.asarray(self), self.device)
 
     def __format__(self, spec: str) -> str:
         return format(self._only_element(TypeError), spec) if spec else repr(self)
@@ -231,17 +258,3 @@ class Tensor:
     def __repr__(self) -> str:
         values = np.array2string(np.asarray(self), separator=", ", prefix="Tensor(")
         return f"Tensor({values}, shape={self._shape}, dtype={self.dtype}, device={self.device!r})"
-
-
-# Last, because these need the class.
-from metalrnn._tensor import (  # noqa: E402
-    creation,
-    dlpack,
-    elementwise,
-    indexing,
-    padding,
-    reductions,
-    sizes,
-    views,
-    writes,
-)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from metalrnn._layers import placement
+from metalrnn import _checks, _placement
 from metalrnn._tensor import arguments
 from metalrnn._tensor.core import Storage, Tensor
 from metalrnn._tensor.dim import Dim, Shape, bound
 from metalrnn.backend import registry
+from metalrnn.backend.arrays import Array, DType
 from metalrnn.backend.layout import contiguous
-from metalrnn.backend.protocol import Array, Device, DType
+from metalrnn.backend.protocol import Device
 
 SCALARS = (bool, int, float, np.generic)
 
@@ -34,7 +35,7 @@ def asarray(
             return astype(array, wanted, copy=bool(copy))
     if copy is False:
         raise ValueError("copy=False needs a tensor of that device and type; from_dlpack shares")
-    target = registry.get(device) if wanted is None else placement.home(device, wanted)
+    target = registry.get(device) if wanted is None else _placement.home(device, wanted)
     return from_host(target, array, wanted)
 
 
@@ -44,7 +45,7 @@ asarray.__module__ = "metalrnn"  # pickles of tensors name it
 def astype(x: Tensor, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
     """A contiguous copy in another type. With `copy=False`, x itself if it has that type."""
     x, wanted = tensor(x), arguments.dtype(dtype)
-    placement.resident("auto", wanted, x._storage.device)
+    _placement.resident("auto", wanted, x._storage.device)
     return x if wanted == x.dtype and not copy else converted(x, wanted)
 
 
@@ -60,9 +61,9 @@ def full(
     needed = arguments.FLOAT32 if wanted is None else wanted
     resident = device_of(sizes)
     if resident is None:
-        target = placement.home(device, needed)
+        target = _placement.home(device, needed)
     else:
-        target = placement.resident(device, needed, resident)
+        target = _placement.resident(device, needed, resident)
     kind = arguments.narrowed(value.dtype, target) if wanted is None else wanted
     result = empty(target, sizes, tuple(map(bound, sizes)), kind)
     target.fill(result._array, arguments.scalar(value, kind))
@@ -118,6 +119,7 @@ def together(values: Sequence[Any], weak: tuple[type, ...] = ()) -> list[Any]:
     device = common_device(values)
     # Beside float64, a list of Python's floats must not be rounded to float32.
     wide = any(getattr(x, "dtype", None) is arguments.FLOAT64 for x in values)
+    _checks.unmasked("an operand", values)
     given = (np.asarray(x) if wide and isinstance(x, list | tuple) else x for x in values)
     return [x if isinstance(x, weak) else on(device, x) for x in given]
 

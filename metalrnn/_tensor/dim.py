@@ -4,12 +4,12 @@ import functools
 import itertools
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from metalrnn.backend.protocol import Device
 
-if TYPE_CHECKING:
-    from metalrnn._tensor.core import Tensor
+# A `Tensor`, whose class needs this one.
+_Tensor: TypeAlias = Any
 
 _serials = itertools.count()
 
@@ -28,25 +28,25 @@ class Dim:
         self,
         device: Device,
         bound: int,
-        compute: Callable[..., "Tensor"],
+        compute: Callable[..., _Tensor],
         parents: tuple["Dim", ...] = (),
     ) -> None:
         self._device = device
         self._bound = bound
         self._compute = compute  # the real size, from those of the parents
         self._parents = parents
-        self._computed: Tensor | None = None
+        self._computed: _Tensor | None = None
         self._serial = next(_serials)
         # If it was made as a product: the static factor, and the bounded ones.
         self._factors: tuple[int, tuple[Dim, ...]] | None = None
-        self._flags: Tensor | None = None  # (bound,): which places are real
+        self._flags: _Tensor | None = None  # (bound,): which places are real
 
     @property
     def bound(self) -> int:
         return self._bound
 
     @property
-    def _size(self) -> "Tensor":
+    def _size(self) -> _Tensor:
         """The real size, () int64. It is computed on first use, so that views launch nothing."""
         pending = [self]  # a loop, since a line of parents may be longer than Python's stack
         while self._computed is None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from metalrnn import _checks
 from metalrnn._tensor import arguments, creation
 from metalrnn._tensor.core import Storage, Tensor
 from metalrnn.backend import registry
@@ -20,6 +21,7 @@ def from_dlpack(x: Any, *, device: str | None = None, copy: bool | None = None) 
     if not isinstance(x, Tensor):
         if not hasattr(x, "__dlpack__"):
             raise TypeError(f"x must have a __dlpack__ method, got {type(x).__name__}")
+        _checks.unmasked("x", x)
         x = _sharing(np.from_dlpack(x))
     return creation.asarray(x, device or x.device, copy=copy)
 

@@ -10,8 +10,9 @@ from metalrnn._tensor.arguments import BOOL, FLOAT32, FLOAT64, INT64
 from metalrnn._tensor.broadcasting import frame_of, framed
 from metalrnn._tensor.core import Tensor
 from metalrnn._tensor.dim import Dim
+from metalrnn.backend.arrays import DType
 from metalrnn.backend.ops import Operation
-from metalrnn.backend.protocol import Device, DType
+from metalrnn.backend.protocol import Device
 
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from metalrnn import _checks
 from metalrnn._tensor import arguments, broadcasting, creation, padding, sizes, views, writes
 from metalrnn._tensor.arguments import BOOL, INT64
 from metalrnn._tensor.broadcasting import Frame, frame_of, framed
@@ -96,6 +97,7 @@ def located(indices: Tensor, size: Size, check: Check) -> tuple[Tensor, Tensor]:
 
 def index_array(value: Any, kinds: str, error: type[Exception]) -> Any:
     """A tensor or a host array whose type is of one of NumPy's `kinds`."""
+    _checks.unmasked("an index", value)
     array = value if isinstance(value, Tensor) else np.asarray(value)
     if not hasattr(value, "dtype") and not array.size:  # NumPy takes an empty list for floats
         array = np.asarray(value, np.int64)

@@ -102,4 +102,5 @@ def flat(x: Tensor) -> Tensor:
 def _flags(dim: Dim) -> Tensor:
     if dim._flags is None:
         dim._flags = creation.from_host(dim._device, np.arange(dim.bound)) < dim._size
-    return dim._flags
+    flags: Tensor = dim._flags
+    return flags

@@ -11,7 +11,7 @@ from metalrnn._tensor.arguments import FLOAT32, FLOAT64, INT64
 from metalrnn._tensor.broadcasting import frame_of, framed
 from metalrnn._tensor.core import Tensor
 from metalrnn._tensor.dim import Dim, Shape
-from metalrnn.backend.protocol import DType
+from metalrnn.backend.arrays import DType
 
 Axis: TypeAlias = int | Sequence[int] | None
 

@@ -8,8 +8,8 @@ from metalrnn._tensor import arguments, broadcasting, creation, elementwise, pad
 from metalrnn._tensor.broadcasting import frame_of, framed
 from metalrnn._tensor.core import Tensor
 from metalrnn._tensor.dim import is_one, is_static
+from metalrnn.backend.arrays import DType
 from metalrnn.backend.ops import Operation
-from metalrnn.backend.protocol import DType
 
 
 def assign(destination: Tensor, value: Any) -> None:

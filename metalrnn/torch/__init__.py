@@ -1,4 +1,4 @@
-"""Drop-in replacements for PyTorch's LSTM and GRU modules: `convert(model)` is all it takes."""
+"""Drop-in replacements for PyTorch's recurrent modules: `convert(model)` is all it takes."""
 
 try:
     import torch  # noqa: F401
@@ -11,6 +11,6 @@ except ModuleNotFoundError as error:
     ) from None
 
 from metalrnn.torch._convert import convert
-from metalrnn.torch._modules import GRU, LSTM, GRUCell, LSTMCell
+from metalrnn.torch._modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 
-__all__ = ["GRU", "LSTM", "GRUCell", "LSTMCell", "convert"]
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "convert"]

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from metalrnn import _checks
+from metalrnn.backend.axes import steps_and_rows
+from metalrnn.backend.program import FIRST_WEIGHT
 from metalrnn.torch import _autograd
-from metalrnn.torch._call import FIRST_WEIGHT, Inputs, Options, steps_and_rows
+from metalrnn.torch._call import Inputs, Options, has_c
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -60,10 +63,10 @@ def rank(module: str, x: Any, allowed: tuple[int, int]) -> int:
 
 
 def split_state(options: Options, hx: Any) -> tuple[Tensor | None, Tensor | None]:
-    """h and c, from an LSTM's pair or a GRU's one tensor."""
+    """h and c, from a pair or from one tensor."""
     if hx is None:
         return None, None
-    if options.cell == "gru":
+    if not has_c(options):
         if not isinstance(hx, Tensor):
             raise _not_a_tensor("hx", hx)
         return hx, None
@@ -105,6 +108,8 @@ def as_resets(x: Tensor, resets: Any) -> Tensor:
 def _as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if not torch.compiler.is_compiling():
+        _checks.unmasked(name, value)
     try:
         # Torch refuses NumPy's negative strides.
         return torch.tensor(value.copy() if isinstance(value, np.ndarray) else value, device="cpu")

@@ -8,47 +8,50 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from metalrnn.backend.protocol import Cell
+from metalrnn.backend import cells
+from metalrnn.backend.axes import steps_and_rows
 
 # (x, h, c, lengths, resets, seed, *weights): flat, as autograd wants them. Those from h to seed
 # may be None. `seed` is a CPU scalar, given when there is dropout. Weights are in torch's order.
 Inputs: TypeAlias = Sequence[Any]
-FIRST_WEIGHT = 6
 
 
 class Options(NamedTuple):
     """Everything about a call that is not a tensor."""
 
-    cell: Cell
+    cell: str  # its name, since an operator takes only plain values
     input_size: int
     hidden_size: int
     proj_size: int
     num_layers: int
     directions: int
     bias: bool
-    # The axes of x and y: Time, Batch, Features. "TBF", "BTF" or "TF"; for a cell, "BF" or "F".
-    axes: str
+    axes: str  # as in `Signature`
     dropout: float
     backend: str | None
 
 
+def has_c(options: Options) -> bool:
+    """Whether the state is a pair (h, c)."""
+    return cells.BY_NAME[options.cell].states > 1
+
+
+def title(options: Options) -> str:
+    """The name of torch's class."""
+    return options.cell.partition("_")[0].upper() + ("" if "T" in options.axes else "Cell")
+
+
 def result_count(options: Options) -> int:
-    """How many of y, h and c a call returns. A cell has no y, and a GRU no c."""
-    return (2 if options.cell == "lstm" else 1) + (1 if "T" in options.axes else 0)
-
-
-def steps_and_rows(axes: str, shape: Sequence[int]) -> tuple[int, int]:
-    """T and B. An axis that is absent counts as 1."""
-    time, batch = axes.find("T"), axes.find("B")
-    return shape[time] if time >= 0 else 1, shape[batch] if batch >= 0 else 1
+    """How many of y, h and c a call returns. A single step has no y."""
+    return (2 if has_c(options) else 1) + (1 if "T" in options.axes else 0)
 
 
 def state_shapes(options: Options, B: int) -> list[tuple[int, ...]]:
-    """The shapes of h and, for an LSTM, of c."""
+    """The shapes of h and of any c. The sizes may be a tracer's symbols."""
     layers = (options.num_layers * options.directions,) if "T" in options.axes else ()
     leading = (*layers, B) if "B" in options.axes else layers
     h = (*leading, options.proj_size or options.hidden_size)
-    return [h, (*leading, options.hidden_size)] if options.cell == "lstm" else [h]
+    return [h, (*leading, options.hidden_size)] if has_c(options) else [h]
 
 
 def check_shapes(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None) -> None:
@@ -74,11 +77,11 @@ def _state_error(
 ) -> Exception:
     rank = len(expected)
     if len(got) == rank:
-        name = f"hidden[{index}]" if options.cell == "lstm" else "hidden"
+        name = f"hidden[{index}]" if has_c(options) else "hidden"
         return RuntimeError(f"Expected {name} size {expected}, got {got}")
     given = "batched 3-D" if rank == 3 else "unbatched 2-D"
     ranks = ", ".join(f"{part.dim()}-D" for part in state if part is not None)
-    if options.cell == "lstm":
+    if has_c(options):
         problem = f"hx and cx should also be {rank}-D but got ({ranks}) tensors"
     else:
         problem = f"hx should also be {rank}-D but got {ranks} tensor"
@@ -89,8 +92,7 @@ def _cell_state_error(
     options: Options, index: int, got: list[int], expected: tuple[int, ...], state: Inputs
 ) -> Exception:
     if len(got) not in (1, 2):
-        name = f"LSTMCell: Expected hx[{index}]"
-        name = name if options.cell == "lstm" else "GRUCell: Expected hidden"
+        name = f"{title(options)}: Expected {f'hx[{index}]' if has_c(options) else 'hidden'}"
         return ValueError(f"{name} to be 1D or 2D, got {len(got)}D instead")
     if len(got) != len(expected):
         return RuntimeError(f"Expected hidden{index} size {expected} for this input, got {got}")

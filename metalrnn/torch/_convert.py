@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from metalrnn.torch._modules import GRU, LSTM, GRUCell, LSTMCell, Recurrent
-from metalrnn.torch._places import check_backend
+from metalrnn.torch._binders import check_backend
+from metalrnn.torch._modules import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrent, RNNCell
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,11 +18,13 @@ _OURS: dict[type[nn.Module], type[Recurrent]] = {
     nn.GRU: GRU,
     nn.LSTMCell: LSTMCell,
     nn.GRUCell: GRUCell,
+    nn.RNN: RNN,
+    nn.RNNCell: RNNCell,
 }
 
 
 def convert(model: Model, backend: str | None = None) -> Model:
-    """Run every LSTM, GRU, LSTMCell and GRUCell in a model on our kernels.
+    """Run every LSTM, GRU and RNN in a model, and their cells, on our kernels.
 
     The modules change in place and keep their parameters, hooks and attributes, so an optimiser
     made earlier goes on working. One that has a `forward` of its own is left alone, with a warning.
@@ -39,7 +41,9 @@ def convert(model: Model, backend: str | None = None) -> Model:
     check_backend(backend)
     for name, module in model.named_modules():
         if reason := _obstacle(module):
-            what = f"{name or 'the model'} ({module._get_name()})"
+            what = (
+                f"{name or 'the model'} ({getattr(module, 'original_name', type(module).__name__)})"
+            )
             warnings.warn(f"metalrnn.torch.convert left {what} alone: {reason}", stacklevel=2)
         elif _torch_class(type(module)):
             if not isinstance(module, Recurrent):

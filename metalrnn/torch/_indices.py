@@ -6,19 +6,18 @@ copy that stalls the stream, and lets a CUDA graph, which cannot copy, capture a
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
-
-from metalrnn.torch._places import host_view
 
 _captured: dict[int, Tensor] = {}  # graphs hold their addresses, for as long as they like
 
 
 def send(table: Tensor, home: torch.device) -> Tensor:
     """A one-axis CPU tensor on `home`, for reading only."""
-    if home.type != "cuda" or torch.compiler.is_compiling():
+    if home.type != "cuda" or not table.numel() or torch.compiler.is_compiling():
         return table.to(home)
-    copy = _copy(host_view(table).tobytes(), table.dtype, home)
+    copy = _copy(np.from_dlpack(table).tobytes(), table.dtype, home)
     if torch.cuda.is_current_stream_capturing():
         _captured[id(copy)] = copy
     else:

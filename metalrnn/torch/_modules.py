@@ -8,18 +8,17 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
-from metalrnn.backend.protocol import Cell
-from metalrnn.torch import _arguments, _packed, _repeats
-from metalrnn.torch._call import Inputs, Options, check_shapes
-from metalrnn.torch._places import check_backend
+from metalrnn.backend.spec import parameter_name
+from metalrnn.torch import _arguments, _internals, _packed
+from metalrnn.torch._binders import check_backend
+from metalrnn.torch._call import Inputs, Options, check_shapes, has_c
 
 _CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class Recurrent(nn.Module):
-    """What the four modules share."""
+    """What the modules share."""
 
-    _cell: ClassVar[Cell]
     backend: str | None = None
 
     def __init__(self, *args: Any, backend: str | None = None, **kwargs: Any) -> None:
@@ -27,15 +26,11 @@ class Recurrent(nn.Module):
         super().__init__(*args, **kwargs)
         self.backend = backend
 
-    def _run(self, names: Sequence[str], options: Options, inputs: Inputs) -> Sequence[Tensor]:
-        """`names` are those of the weights."""
+    def _weights(self, names: Sequence[str]) -> list[Any]:
+        """By name: torch's own list misses `functional_call` and parametrizations."""
         if is_compiling():
-            return _arguments.run(options, inputs)
-        results = None if inputs[3] is None else _repeats.run_ragged(self, options, inputs)
-        if results is None:
-            results = _arguments.run(options, inputs)
-            _repeats.note(self, names, options, inputs)
-        return results
+            return [getattr(self, name) for name in names]
+        return _internals.attributes(self, names)
 
     def _as_leaf(self, input: Proxy, hx: Any, **keywords: Any) -> Any:
         """`torch.fx` records a call of torch.nn's modules without looking inside. So with ours."""
@@ -73,30 +68,21 @@ class _Layers(Recurrent, nn.RNNBase):
             resets: Booleans with the input's shape, less the features. True at t means that a new
                 sequence starts at t: no state and no gradient crosses from t - 1.
         """
-        is_plain = lengths is None and resets is None
-        results = _repeats.run(self, input, hx) if is_plain and not is_compiling() else None
-        if results is None:
+        if not isinstance(input, Tensor):
             if isinstance(input, Proxy):
                 return self._as_leaf(input, hx, lengths=lengths, resets=resets)
             if isinstance(input, PackedSequence):
-                if not is_plain:
+                if lengths is not None or resets is not None:
                     raise ValueError("lengths and resets need a padded input, got a PackedSequence")
                 return self._forward_packed(input, hx)
-            results = self._forward_padded(input, hx, lengths, resets)
-        return results[0], (results[1], results[2]) if len(results) == 3 else results[1]
-
-    def _forward_padded(self, x: Tensor, hx: Any, lengths: Any, resets: Any) -> Sequence[Tensor]:
-        rank = _arguments.rank(self.mode, x, (2, 3))
-        if resets is not None:
-            resets = _arguments.as_resets(x, resets)
-            may_repeat = lengths is None and not is_compiling()
-            if may_repeat and (results := _repeats.run(self, x, hx, resets)):
-                return results
+        rank = _arguments.rank(self.mode.partition("_")[0], input, (2, 3))
         options = self._options("TF" if rank == 2 else "BTF" if self.batch_first else "TBF")
+        if resets is not None:
+            resets = _arguments.as_resets(input, resets)
         if lengths is not None:
-            lengths = _arguments.as_lengths(options, x, lengths)
-        inputs = self._inputs(options, x, hx, lengths, resets)
-        return self._run(self._flat_weights_names, options, inputs)
+            lengths = _arguments.as_lengths(options, input, lengths)
+        results = _arguments.run(options, self._inputs(options, input, hx, lengths, resets))
+        return results[0], (results[1], results[2]) if len(results) == 3 else results[1]
 
     def _forward_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
         options, padding = self._options("TBF"), _packed.padding_of(packed)
@@ -104,24 +90,20 @@ class _Layers(Recurrent, nn.RNNBase):
         if hx is not None:
             check_shapes(options, x, *_arguments.split_state(options, hx))
             hx = self.permute_hidden(hx, packed.sorted_indices)
-        inputs = self._inputs(options, x, hx, padding.lengths, None)
-        if padding.lengths is None:  # a repeat of it would take a plain call's axes for these
-            y, *final = _arguments.run(options, inputs)
-        else:
-            y, *final = self._run(self._flat_weights_names, options, inputs)
-        state: Any = tuple(final) if self._cell == "lstm" else final[0]
+        y, *final = _arguments.run(options, self._inputs(options, x, hx, padding.lengths, None))
+        state: Any = tuple(final) if has_c(options) else final[0]
         output = PackedSequence(padding.pack(y), *packed[1:])
         return output, self.permute_hidden(state, packed.unsorted_indices)
 
     def _options(self, axes: str) -> Options:
         return Options(
-            self._cell,
+            self.mode.lower(),
             self.input_size,
             self.hidden_size,
             self.proj_size,
             self.num_layers,
             2 if self.bidirectional else 1,
-            self.bias,
+            bool(self.bias),
             axes,
             self.dropout if self.training and self.num_layers > 1 else 0.0,
             self.backend,
@@ -130,14 +112,38 @@ class _Layers(Recurrent, nn.RNNBase):
     def _inputs(self, options: Options, x: Tensor, hx: Any, *steps: Tensor | None) -> Inputs:
         state = _arguments.split_state(options, hx)
         seed = _arguments.draw_seed(x) if options.dropout else None
-        # By name: `_flat_weights` misses `functional_call` and parametrizations.
-        return x, *state, *steps, seed, *[getattr(self, name) for name in self._flat_weights_names]
+        names = _internals.weight_names(self) or self._usual_names()
+        return x, *state, *steps, seed, *self._weights(names)
+
+    def _usual_names(self) -> list[str]:
+        fields = _CELL_WEIGHTS[: 4 if self.bias else 2] + ("weight_hr",) * (self.proj_size > 0)
+        layers, directions = range(self.num_layers), range(1 + self.bidirectional)
+        return [parameter_name(f, layer, d) for layer in layers for d in directions for f in fields]
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read each weight where it lies."""
 
 
-class _Step(Recurrent, nn.RNNCellBase):
+class _SingleStep(Recurrent, nn.RNNCellBase):
+    _title: ClassVar[str]  # the name of torch's class
+    _cell: str
+
+    def forward(self, input: Tensor, hx: Any = None) -> Any:
+        """The next state, as torch.nn's cell gives it."""
+        if isinstance(input, Proxy):
+            return self._as_leaf(input, hx)
+        axes = "BF" if _arguments.rank(self._title, input, (1, 2)) == 2 else "F"
+        weights = self._weights(_CELL_WEIGHTS)
+        if weights[2] is None or weights[3] is None:
+            weights = _both_biases_or_neither(*weights)
+        sizes, bias = (self.input_size, self.hidden_size, 0, 1, 1), len(weights) == 4
+        options = Options(self._cell, *sizes, bias, axes, 0.0, self.backend)
+        inputs = input, *_arguments.split_state(options, hx), None, None, None, *weights
+        final = _arguments.run(options, inputs)
+        return (final[0], final[1]) if len(final) == 2 else final[0]
+
+
+class _GatedStep(_SingleStep):
     def __init__(
         self,
         input_size: int,
@@ -149,23 +155,6 @@ class _Step(Recurrent, nn.RNNCellBase):
         backend: str | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, device, dtype, backend=backend)
-
-    def forward(self, input: Tensor, hx: Any = None) -> Any:
-        """The next state, as torch.nn's cell gives it."""
-        final = None if is_compiling() else _repeats.run(self, input, hx)
-        if final is None:
-            if isinstance(input, Proxy):
-                return self._as_leaf(input, hx)
-            final = self._step(input, hx)
-        return (final[0], final[1]) if len(final) == 2 else final[0]
-
-    def _step(self, x: Tensor, hx: Any) -> Sequence[Tensor]:
-        axes = "BF" if _arguments.rank(f"{self._cell.upper()}Cell", x, (1, 2)) == 2 else "F"
-        weights = _both_biases_or_neither(*[getattr(self, name) for name in _CELL_WEIGHTS])
-        sizes, bias = (self.input_size, self.hidden_size, 0, 1, 1), len(weights) == 4
-        options = Options(self._cell, *sizes, bias, axes, 0.0, self.backend)
-        inputs = x, *_arguments.split_state(options, hx), None, None, None, *weights
-        return self._run(_CELL_WEIGHTS, options, inputs)
 
 
 def _both_biases_or_neither(ih: Tensor, hh: Tensor, *biases: Tensor | None) -> list[Tensor]:
@@ -182,25 +171,56 @@ class LSTM(_Layers, nn.LSTM):
     """`torch.nn.LSTM` on our kernels. `backend` names a device; None follows the tensors."""
 
     __module__ = "metalrnn.torch"
-    _cell = "lstm"
 
 
 class GRU(_Layers, nn.GRU):
     """`torch.nn.GRU` on our kernels. `backend` names a device; None follows the tensors."""
 
     __module__ = "metalrnn.torch"
-    _cell = "gru"
 
 
-class LSTMCell(_Step, nn.LSTMCell):
+class RNN(_Layers, nn.RNN):
+    """`torch.nn.RNN` on our kernels. `backend` names a device; None follows the tensors."""
+
+    __module__ = "metalrnn.torch"
+
+
+class LSTMCell(_GatedStep, nn.LSTMCell):
     """`torch.nn.LSTMCell` on our kernels. `backend` names a device; None follows the tensors."""
 
     __module__ = "metalrnn.torch"
-    _cell = "lstm"
+    _title, _cell = "LSTMCell", "lstm"
 
 
-class GRUCell(_Step, nn.GRUCell):
+class GRUCell(_GatedStep, nn.GRUCell):
     """`torch.nn.GRUCell` on our kernels. `backend` names a device; None follows the tensors."""
 
     __module__ = "metalrnn.torch"
-    _cell = "gru"
+    _title, _cell = "GRUCell", "gru"
+
+
+class RNNCell(_SingleStep, nn.RNNCell):
+    """`torch.nn.RNNCell` on our kernels. `backend` names a device; None follows the tensors."""
+
+    __module__ = "metalrnn.torch"
+    _title = "RNNCell"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        backend: str | None = None,
+    ) -> None:
+        arguments = input_size, hidden_size, bias, nonlinearity, device, dtype
+        super().__init__(*arguments, backend=backend)
+
+    @property
+    def _cell(self) -> str:  # type: ignore[override]
+        if self.nonlinearity not in ("tanh", "relu"):
+            raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
+        return f"rnn_{self.nonlinearity}"

@@ -1,21 +1,20 @@
 """The two passes as `torch.library` operators, for everything that traces or transforms a model."""
 
 from collections.abc import Callable, Sequence
-from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from metalrnn.torch import _engine
-from metalrnn.torch._call import (
-    FIRST_WEIGHT,
-    Inputs,
-    Options,
-    check_shapes,
-    state_shapes,
-    steps_and_rows,
-)
+from metalrnn.backend.axes import steps_and_rows
+from metalrnn.backend.network import saved_shapes
+from metalrnn.backend.program import FIRST_WEIGHT
+from metalrnn.torch._call import Inputs, Options, check_shapes, state_shapes
+from metalrnn.torch._engine import engine
+
+# Raise it when a device's `saved_width` changes. It stands in the graph, so that code which was
+# compiled and cached for other widths is not reused. 0 in its place means that nothing is kept.
+SAVED_FORMAT = 2
 
 _INPUTS = (
     "Tensor x, Tensor? h, Tensor? c, Tensor? lengths, Tensor? resets, Tensor? seed, "
@@ -30,22 +29,7 @@ _OPTIONS = (
 def forward(options: Options, inputs: Inputs, keep: bool) -> list[Tensor]:
     """The module's results, followed by what was kept for `backward`."""
     tensors = *inputs[:FIRST_WEIGHT], list(inputs[FIRST_WEIGHT:])
-    width = 0
-    if keep:
-        x, (cell, *sizes, bias, _, _, backend) = inputs[0], options
-        # `index` pins a size that Dynamo, having met modules of several, has made symbolic.
-        width = _kept_width(x.dtype, x.device, backend, cell, *[index(n) for n in sizes], bias)
-    return list(torch.ops.metalrnn.rnn.default(*tensors, width, *options))
-
-
-def _kept_width(dtype: torch.dtype, home: torch.device, backend: str | None, *layer: Any) -> int:
-    """Stands in the graph, so that code cached for another release's width is not reused."""
-    plan = _engine.plan(Options._make((*layer, "TBF", 0.0, backend)), dtype, home)
-    return plan.device.saved_width(plan.specs[0])
-
-
-# What `torch.compiler.assume_constant_result` does, without its second of importing Dynamo.
-vars(_kept_width)["_dynamo_marked_constant"] = True
+    return list(torch.ops.metalrnn.rnn.default(*tensors, SAVED_FORMAT if keep else 0, *options))
 
 
 def backward(
@@ -64,13 +48,14 @@ def unpack(arguments: Sequence[Any]) -> tuple[Options, list[Any], Sequence[Any]]
 
 
 @torch.library.custom_op(
-    "metalrnn::rnn", mutates_args=(), schema=f"({_INPUTS}, int kept_width, {_OPTIONS}) -> Tensor[]"
+    "metalrnn::rnn",
+    mutates_args=(),
+    schema=f"({_INPUTS}, int saved_format, {_OPTIONS}) -> Tensor[]",
 )
 def rnn(*arguments: Any) -> list[Tensor]:
-    options, inputs, (kept_width,) = unpack(arguments)
-    plan = _engine.plan(options, inputs[0].dtype, inputs[0].device)
-    results, kept = plan.forward(inputs, kept_width > 0, tidy=True)  # operators must be pure
-    return results + kept
+    options, inputs, (saved_format,) = unpack(arguments)
+    own = engine(options, inputs[0].dtype, inputs[0].device)
+    return own.forward(own.prepared(inputs), saved_format > 0)
 
 
 @torch.library.custom_op(
@@ -80,7 +65,7 @@ def rnn(*arguments: Any) -> list[Tensor]:
 )
 def rnn_backward(*arguments: Any) -> list[Tensor]:
     options, inputs, rest = unpack(arguments)
-    return _engine.plan(options, inputs[0].dtype, inputs[0].device).backward(inputs, *rest)
+    return engine(options, inputs[0].dtype, inputs[0].device).backward(inputs, *rest)
 
 
 def _new_sequence(options: Options, x: Tensor, features: int) -> Tensor:
@@ -92,15 +77,14 @@ def _new_sequence(options: Options, x: Tensor, features: int) -> Tensor:
 
 @rnn.register_fake
 def _rnn_fake(*arguments: Any) -> list[Tensor]:
-    options, (x, h, c, *_), (kept_width,) = unpack(arguments)
+    options, (x, h, c, *_), (saved_format,) = unpack(arguments)
     check_shapes(options, x, h, c)
     T, B = steps_and_rows(options.axes, x.shape)
     features = options.directions * (options.proj_size or options.hidden_size)
     shapes = state_shapes(options, B)
-    if kept_width:
-        plan = _engine.plan(options, x.dtype, x.device)
-        shapes += [(T, B, plan.device.saved_width(spec)) for spec in plan.specs]
-        shapes += [(T, B, features)] * (options.num_layers - 1)
+    if saved_format:
+        own = engine(options, x.dtype, x.device)
+        shapes += saved_shapes(own.device, own.network, T, B)
     y = [_new_sequence(options, x, features)] if "T" in options.axes else []
     return y + [x.new_empty(shape) for shape in shapes]
 

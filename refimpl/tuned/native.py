@@ -11,15 +11,10 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from metalrnn.refimpl.tuned.jit import callback, helper
+from metalrnn.refimpl.tuned.jit import callback
 from metalrnn.refimpl.tuned.vector.code import WORD, Routine, Target, emit_call, emit_prefetch
 
 Record = TypeVar("Record")
-
-# Where a NumPy array object keeps these. C extensions compile them in, so they cannot move.
-DATA_OFFSET = object.__basicsize__
-TYPE_OFFSET, AXES_OFFSET = DATA_OFFSET - 8, DATA_OFFSET + 8
-SHAPE_OFFSET, STRIDES_OFFSET, DTYPE_OFFSET = DATA_OFFSET + 16, DATA_OFFSET + 24, DATA_OFFSET + 40
 
 
 def _operation(emit: Callable[..., Any]) -> Callable[..., int]:
@@ -59,6 +54,11 @@ def store(builder: Any, address: Any, value: Any) -> None:
 @_operation
 def load_byte(builder: Any, address: Any) -> Any:
     return builder.zext(builder.load(_pointer(builder, address, ir.IntType(8))), WORD)
+
+
+@_operation
+def load_int32(builder: Any, address: Any) -> Any:
+    return builder.sext(builder.load(_pointer(builder, address, ir.IntType(32))), WORD)
 
 
 @_operation
@@ -115,25 +115,11 @@ def nanoseconds(builder: Any) -> Any:
     return builder.add(builder.mul(seconds, WORD(10**9)), rest)
 
 
-@helper
-def data(array: int) -> int:
-    """The address of an array's first element.
-
-    An array reaches a driver as its `id`. That costs a small fraction of Numba's own unboxing, and
-    one compile serves every layout, read-only or not.
-    """
-    return load(array + DATA_OFFSET)
-
-
-@helper
-def stride(array: int, axis: int) -> int:
-    return load(load(array + STRIDES_OFFSET) + 8 * axis)
-
-
 def record_dtype(record: Any) -> np.dtype[Any]:
-    """The layout of a dataclass whose fields are integers, or such dataclasses."""
-    fields = dataclasses.fields(record)
-    return np.dtype([(f.name, "i8" if f.type is int else record_dtype(f.type)) for f in fields])
+    """The layout of a dataclass whose fields are integers, floats, or such dataclasses."""
+    if not dataclasses.is_dataclass(record):
+        return np.dtype({int: np.int64, float: np.float64}[record])
+    return np.dtype([(f.name, record_dtype(f.type)) for f in dataclasses.fields(record)])
 
 
 def record_at(record: type[Record]) -> Callable[[int], Record]:

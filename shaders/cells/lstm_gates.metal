@@ -1,7 +1,7 @@
 // One LSTM cell update, for custom cells. A thread takes one hidden unit of one row.
 #include "common/launch.h"
 #include "common/layout.h"
-#include "cells/lstm.h"
+#include "{CELL}"
 
 struct Params {
     uint N, H;
@@ -23,10 +23,10 @@ kernel void lstm_gates(constant Params& p [[buffer(0)]],
     if (n < p.N) {
         float4 a;
         for (uint gate = 0; gate < 4; gate++) a[gate] = z[address_of(p.z, n, gate * p.H + j)];
-        State state = {0.0f, c_prev[address_of(p.c_prev, n, j)]};
+        State state = {0.0f, {c_prev[address_of(p.c_prev, n, j)]}};
         cell_forward(a, float4(0.0f), state);
         h[address_of(p.h, n, j)] = state.h;
-        c[address_of(p.c, n, j)] = state.c;
+        c[address_of(p.c, n, j)] = state.c[0];
     }
     finish_group(stamps, group, tid);
 }

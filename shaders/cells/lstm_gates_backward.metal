@@ -1,7 +1,7 @@
 // The gradient of lstm_gates. A thread takes one hidden unit of one row.
 #include "common/launch.h"
 #include "common/layout.h"
-#include "cells/lstm.h"
+#include "{CELL}"
 
 struct Params {
     uint N, H;
@@ -26,15 +26,15 @@ kernel void lstm_gates_backward(constant Params& p [[buffer(0)]],
     if (n < p.N) {
         float4 a;
         for (uint gate = 0; gate < 4; gate++) a[gate] = z[address_of(p.z, n, gate * p.H + j)];
-        const float c = c_prev[address_of(p.c_prev, n, j)];
-        State state = {0.0f, c};
+        const State entering = {0.0f, {c_prev[address_of(p.c_prev, n, j)]}};
+        State state = entering;
         const float4 gates = cell_forward(a, float4(0.0f), state);
 
         State grad = {p.has_grad_h ? grad_h[address_of(p.grad_h, n, j)] : 0.0f,
-                      p.has_grad_c ? grad_c[address_of(p.grad_c, n, j)] : 0.0f};
-        const float4 da = cell_backward(gates, c, grad);
+                      {p.has_grad_c ? grad_c[address_of(p.grad_c, n, j)] : 0.0f}};
+        const float4 da = cell_backward(gates, entering, grad);
         for (uint gate = 0; gate < 4; gate++) grad_z[address_of(p.grad_z, n, gate * p.H + j)] = da[gate];
-        grad_c_prev[address_of(p.grad_c_prev, n, j)] = grad.c;
+        grad_c_prev[address_of(p.grad_c_prev, n, j)] = grad.c[0];
     }
     finish_group(stamps, group, tid);
 }

@@ -1,20 +1,23 @@
 // What the kernels of a recurrent layer share. Letters are those of backend/protocol.py.
 //
-// Each hidden unit has four slots, which lie side by side as a float4: the cell's header says what
-// is in them. Step s of the reverse direction is at time t = T - 1 - s. An array whose offset is
+// Each hidden unit has S slots, which lie side by side: cells/cell.h says what is in them. A quad is
+// four floats. Step s of the reverse direction is at time t = T - 1 - s. An array whose offset is
 // negative was not given.
 #include "common/range.h"
 #include "products/matrix.h"
 
 struct Sizes {
     uint T, B, I, H, P, D, G;
+    uint split_gates;         // as in the host's `Cell`
+    uint slot_bits;           // log2 of S
+    uint slot_quads;          // the quads that hold the slots of H units
     uint projects;            // 1 with a projection, else 0
     uint padded_H, padded_P;  // as in the packed weights
 };
 
-// `saved` starts with the slots, (T, B, D, H, 4). These are the offsets of its other planes.
+// `saved` starts with the slots, (T, B, D, slot_quads, 4). These are the offsets of its other planes.
 struct Planes {
-    int memory;       // (T, B, D, H): the c that entered each step; for a GRU, the next plane
+    int c;            // (states besides h, T, B, D, H): those that entered each step
     int h;            // (T, B, D, P): the h that entered each step
     int unprojected;  // (T, B, D, H): each step's output before the projection
 };
@@ -38,7 +41,7 @@ inline Sequence sequence_of(Sizes n, Boundaries bounds, device const int* length
 inline uint time_of(Sizes n, uint d, uint step) { return d == 0 ? step : n.T - 1 - step; }
 
 // Not 0 if the step at time t starts from a zero state. The reverse direction comes from t + 1.
-// It is no bool, as making one would wait for the load.
+// It returns the loaded byte itself: converting that to a bool would wait for the load.
 inline uint is_reset(Sequence q, Boundaries bounds, device const uchar* resets, uint t) {
     return t + q.d < q.resets_end ? resets[address_of(bounds.resets, t + q.d, q.b)] : 0;
 }
@@ -53,13 +56,13 @@ inline float or_zero(device const float* data, View3 view, uint i, uint j, uint 
     return view.offset < 0 ? 0.0f : data[address_of(view, i, j, k)];
 }
 
-// A (G*H, columns) weight as (4H, columns), by unit and slot. A GRU's leaves the slot `gap` zero.
-inline Matrix by_slot(Sizes n, device const float* weight, int offset, uint columns, uint gap) {
+// A (G*H, columns) weight as (H*S, columns), by unit and slot, with zeros in the other slots.
+// With `split`, the split gates are in their further slots, where the recurrent halves belong.
+inline Matrix by_slot(Sizes n, device const float* weight, int offset, uint columns, bool split) {
     const View3 view = {offset, {int(columns), int(n.H * columns), 1}};
-    Matrix m = strided_matrix(weight, view, n.H, 4, columns);
-    if (n.G == 3) m.gap = gap;
+    Matrix m = strided_matrix(weight, view, n.H, 1u << n.slot_bits, columns);
+    m.gap = n.G - n.split_gates;
+    m.gap_size = split ? n.split_gates : 0;
+    m.lines = n.G + m.gap_size;
     return m;
 }
-
-// A GRU's slots are (r, z, n, n's recurrent half): these are the ones that each weight leaves out.
-enum { INPUT_GAP = 3, RECURRENT_GAP = 2 };

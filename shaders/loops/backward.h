@@ -1,5 +1,5 @@
 // What the backward time loops share.
-#include "cells/{CELL}.h"
+#include "loops/state.h"
 #include "loops/pack.h"
 
 struct Params {

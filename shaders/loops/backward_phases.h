@@ -18,12 +18,15 @@ struct Arrays {
 };
 
 // In `grads`, after the slots' gradients: that of each step's projected h, (T, B, D, padded_P).
-inline uint projected_at(Sizes n, uint row) { return n.T * n.B * n.D * 4 * n.H + row * n.padded_P; }
+inline uint projected_at(Sizes n, uint row) {
+    return n.T * n.B * n.D * 4 * n.slot_quads + row * n.padded_P;
+}
 
 // What an element reads in a phase, apart from the product. So it can be loaded before that.
 struct Inputs {
-    float4 gates;
-    float memory, grad_y;
+    Slots gates;
+    State entering;
+    float grad_y;
     State grad;
     uint reset, later_reset;
 };
@@ -33,7 +36,7 @@ inline uint elements_of(Sizes n, Phase phase) { return phase.projecting ? n.H : 
 inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, Phase phase, uint j) {
     const Sizes n = p.n;
     const uint done = phase.steps_before, t = time_undone(n, q.d, done), row = state_row(n, q);
-    Inputs in = {float4(0.0f), 0.0f, 0.0f, {0.0f, 0.0f}, 0, 0};
+    Inputs in = {zero_slots(), zero_state(), 0.0f, zero_state(), 0, 0};
     if (!phase.projecting) {
         in.grad.h = done == 0 ? or_zero(a.grad_h_n, p.grad_h_n, q.d, q.b, j)
                               : a.grad_h0[p.grad_h0 + row * n.P + j];
@@ -42,13 +45,10 @@ inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, Phase phase,
         if (done > 0) in.later_reset = is_reset(q, p.bounds, a.resets, later);
     }
     if (done < n.T && (phase.projecting || !n.projects)) {
-        const uint at = step_row(n, q, t) * n.H + j;
-        in.gates = ((device const float4*)a.saved)[at];
-        in.memory = a.saved[p.saved.memory + at];
-        if (HAS_C) {
-            in.grad.c = done == 0 ? or_zero(a.grad_c_n, p.grad_c_n, q.d, q.b, j)
-                                  : a.grad_c0[p.grad_c0 + row * n.H + j];
-        }
+        in.gates = ((device const Slots*)a.saved)[slots_index(n, step_row(n, q, t), j)];
+        in.entering = saved_state(n, p.saved, step_row(n, q, t) * n.H + j, a.saved);
+        if (done == 0) take_c(in.grad, n, q, j, a.grad_c_n, p.grad_c_n);
+        else load_c(in.grad, n, q, j, a.grad_c0 + p.grad_c0);
         in.reset = is_reset(q, p.bounds, a.resets, t);
     }
     return in;
@@ -58,12 +58,16 @@ inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, Phase phase,
 inline float undo_unit(constant Params& p, Arrays a, Sequence q, uint t, uint j, Inputs in,
                        float dh) {
     const Sizes n = p.n;
-    State grad = {dh, in.grad.c};
-    float4 grad_slots = float4(0.0f);
-    if (t < q.length) grad_slots = cell_backward(in.gates, in.memory, grad);
-    if (in.reset) grad = State{0.0f, 0.0f};
-    a.grads[step_row(n, q, t) * n.H + j] = grad_slots;
-    if (HAS_C) a.grad_c0[p.grad_c0 + state_row(n, q) * n.H + j] = grad.c;
+    State grad = in.grad;
+    grad.h = dh;
+    Slots grad_slots = zero_slots();
+    if (t < q.length) grad_slots = cell_backward(in.gates, in.entering, grad);
+    if (in.reset) grad = zero_state();
+    device Slots* grads = (device Slots*)a.grads + slots_index(n, step_row(n, q, t), 0);
+    grads[j] = grad_slots;
+    // The next phase reads the row in whole quads, so zeros follow it.
+    for (uint pad = n.H; j == 0 && pad % UNITS_A_QUAD != 0; pad++) grads[pad] = zero_slots();
+    store_c(grad, n, q, j, a.grad_c0 + p.grad_c0);
     return grad.h;
 }
 
@@ -110,6 +114,6 @@ inline Product product_of(Sizes n, Tile tile, Phase phase, device const float4* 
                        packed + packed_hr(n, tile.d), n.padded_H / 4,
                        ceil_div(n.P, 4), ceil_div(n.H, 4)};
     }
-    return Product{grads + row * n.H, n.D * n.H, packed + packed_hh(n, tile.d), n.padded_P / 4,
-                   done == 0 ? 0 : n.H, ceil_div(n.P, 4)};
+    return Product{grads + row * n.slot_quads, n.D * n.slot_quads, packed + packed_hh(n, tile.d),
+                   n.padded_P / 4, done == 0 ? 0 : n.slot_quads, ceil_div(n.P, 4)};
 }

@@ -12,9 +12,9 @@ kernel void backward_spread(constant Params& p [[buffer(0)]],
                             device const uchar* resets [[buffer(5)]],    // (T, B)
                             device const float* grad_y [[buffer(6)]],    // (T, B, D*P)
                             device const float* grad_h_n [[buffer(7)]],  // (D, B, P)
-                            device const float* grad_c_n [[buffer(8)]],  // (D, B, H)
+                            device const float* grad_c_n [[buffer(8)]],  // (D, B, C_STATES * H)
                             device float* grad_h0 [[buffer(9)]],         // (D, B, P)
-                            device float* grad_c0 [[buffer(10)]],        // (D, B, H)
+                            device float* grad_c0 [[buffer(10)]],        // (D, B, C_STATES * H)
                             device float4* grads [[buffer(11)]],  // (T, B, D, H): of the slots
                             uint tid [[thread_position_in_threadgroup]],
                             uint group [[threadgroup_position_in_grid]],

@@ -1,5 +1,5 @@
 // What the forward time loops share.
-#include "cells/{CELL}.h"
+#include "loops/state.h"
 #include "loops/pack.h"
 
 struct Params {
@@ -16,5 +16,5 @@ struct Params {
 // Where unit j's slots for time t are. The reverse direction's window is at the other end.
 inline uint slots_at(constant Params& p, Sequence q, uint t, uint j) {
     const uint origin = q.d == 0 ? p.first_step : p.n.T - p.last_step;
-    return step_row(p.n, q, t - origin) * p.n.H + j;
+    return slots_index(p.n, step_row(p.n, q, t - origin), j);
 }

@@ -7,7 +7,7 @@
 
 struct Arrays {
     device const uchar* resets;
-    device float4* slots;
+    device Slots* slots;
     device float* y;
     device float* h_n;
     device float* c_n;
@@ -28,7 +28,12 @@ inline void take_initial_state(constant Params& p, Arrays a, Tile tile, device c
     for (uint b = tile.first_row; b < tile.first_row + tile.rows; b++) {
         const uint row = tile.d * n.B + b;
         for (uint j = tile.slice * MR_THREADS + tid; j < n.H + 3; j += tile.slices * MR_THREADS) {
-            if (HAS_C && j < n.H) a.c_n[p.c_n + row * n.H + j] = or_zero(c0, p.c0, tile.d, b, j);
+            if (j < n.H) {
+                const Sequence q = {b, tile.d, 0, 0};
+                State state;
+                take_c(state, n, q, j, c0, p.c0);
+                store_c(state, n, q, j, a.c_n + p.c_n);
+            }
             // Vectors are read in whole quads, so zeros follow them.
             if (j < n.padded_P) {
                 a.vectors[h_at(n, row, 0) + j] = j < n.P ? or_zero(h0, p.h0, tile.d, b, j) : 0.0f;
@@ -60,7 +65,7 @@ inline void emit_projected(constant Params& p, Arrays a, Sequence q, uint step, 
 
 // What a unit reads for a step, apart from the product. So it can be loaded before that.
 struct Inputs {
-    float4 slots;
+    Slots slots;
     State state;
     uint reset;
 };
@@ -68,28 +73,30 @@ struct Inputs {
 inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, uint step, uint j) {
     const Sizes n = p.n;
     const uint t = time_of(n, q.d, step), row = state_row(n, q);
-    const State state = {n.projects ? 0.0f : a.vectors[h_at(n, row, step) + j],
-                         HAS_C ? a.c_n[p.c_n + row * n.H + j] : 0.0f};
+    State state = zero_state();
+    if (!n.projects) state.h = a.vectors[h_at(n, row, step) + j];
+    load_c(state, n, q, j, a.c_n + p.c_n);
     return Inputs{a.slots[slots_at(p, q, t, j)], state, is_reset(q, p.bounds, a.resets, t)};
 }
 
 inline void update_unit(constant Params& p, Arrays a, Sequence q, uint step, uint j, Inputs inputs,
-                        float4 recurrent) {
+                        Slots recurrent) {
     const Sizes n = p.n;
-    const uint t = time_of(n, q.d, step), row = state_row(n, q), at = slots_at(p, q, t, j);
+    const uint t = time_of(n, q.d, step), row = state_row(n, q);
     State state = inputs.state;
     if (inputs.reset) {
-        state = State{0.0f, 0.0f};
-        recurrent = float4(0.0f);
+        state = zero_state();
+        recurrent = zero_slots();
     }
-    const float entering_c = state.c;
-    const float4 gates = cell_forward(inputs.slots, recurrent, state);
-    if (HAS_C && t < q.length) a.c_n[p.c_n + row * n.H + j] = state.c;
+    const State entering = state;
+    const Slots gates = cell_forward(inputs.slots, recurrent, state);
+    if (t < q.length) store_c(state, n, q, j, a.c_n + p.c_n);
     if (p.saved.h >= 0) {
         device float* saved = (device float*)a.slots;
-        a.slots[at] = gates;
-        if (HAS_C) saved[p.saved.memory + at] = entering_c;
-        if (n.projects) saved[p.saved.unprojected + at] = state.h;
+        const uint unit = step_row(n, q, t) * n.H + j;
+        a.slots[slots_at(p, q, t, j)] = gates;
+        save_c(entering, n, p.saved, unit, saved);
+        if (n.projects) saved[p.saved.unprojected + unit] = state.h;
     }
     if (n.projects) {
         a.vectors[unprojected_at(n, row) + j] = state.h;
@@ -107,6 +114,6 @@ inline Product product_of(Sizes n, Tile tile, Phase phase, device const float* v
                        ceil_div(n.H, 4), ceil_div(n.P, 4)};
     }
     return Product{(device const float4*)(vectors + h_at(n, row, phase.steps_before)),
-                   n.padded_P / 4, packed + packed_hh(n, tile.d), n.padded_H,
-                   ceil_div(n.P, 4), n.H};
+                   n.padded_P / 4, packed + packed_hh(n, tile.d), n.padded_H * MR_SLOTS / 4,
+                   ceil_div(n.P, 4), n.slot_quads};
 }

@@ -3,11 +3,20 @@
 #include "loops/forward.h"
 #include "loops/resident.h"
 
+// Unit j's share of W_hh h, from each thread's part of the sums of one quad of columns.
+inline Slots recurrent_slots(float4 part, uint j) {
+#if MR_SLOTS == 4
+    return float4(unit_sum(part.x), unit_sum(part.y), unit_sum(part.z), unit_sum(part.w));
+#else
+    return own_sum(part, j);
+#endif
+}
+
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
 kernel void forward_resident(constant Params& p [[buffer(0)]],
                              device uint* stamps [[buffer(1)]],
                              device const float4* packed [[buffer(2)]],
-                             device float4* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
+                             device Slots* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
                              device const int* lengths [[buffer(4)]],   // (B,)
                              device const uchar* resets [[buffer(5)]],  // (T, B)
                              device const float* h0 [[buffer(6)]],      // (D, B, H)
@@ -25,26 +34,27 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
     const uint index = p.range.first_group + group, j = tid / MR_LANES;
     const Sequence q = sequence_of(n, p.bounds, lengths, index / n.D, index % n.D);
     const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
-    Weights<MR_LANES> weights;
-    weights.load(packed + packed_hh(n, q.d), ceil_div(n.H, 4), n.H, tid);
+    Weights<UNITS_A_QUAD * MR_LANES> weights;
+    weights.load(packed + packed_hh(n, q.d), ceil_div(n.H, 4), n.slot_quads, tid);
 
     const uint state_at = state_row(n, q) * n.H + j;
     const bool fresh = p.range.first == 0;
-    State state = {0.0f, 0.0f};
+    State state = zero_state();
     if (owns) {
         state.h = fresh ? or_zero(h0, p.h0, q.d, q.b, j) : h_n[p.h_n + state_at];
-        if (HAS_C) state.c = fresh ? or_zero(c0, p.c0, q.d, q.b, j) : c_n[p.c_n + state_at];
+        if (fresh) take_c(state, n, q, j, c0, p.c0);
+        else load_c(state, n, q, j, c_n + p.c_n);
     }
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
     uint t = time_of(n, q.d, p.range.first), left = p.range.last - p.range.first;
-    uint at = slots_at(p, q, t, j), y_at = p.y + step_row(n, q, t) * n.H + j;
-    const uint onward = q.d == 0 ? 1 : -1, stride = onward * n.B * n.D * n.H;
-    float4 inputs[MR_AHEAD];
+    uint at = slots_at(p, q, t, j), unit = step_row(n, q, t) * n.H + j;
+    const uint onward = q.d == 0 ? 1 : -1, stride = onward * slots_index(n, n.B * n.D, 0);
+    Slots inputs[MR_AHEAD];
     uint reset[MR_AHEAD];
 #pragma unroll
     for (uint i = 0; i < MR_AHEAD; i++) {
-        inputs[i] = owns && i < left ? slots[at + i * stride] : float4(0.0f);
+        inputs[i] = owns && i < left ? slots[at + i * stride] : zero_slots();
         reset[i] = is_reset(q, p.bounds, resets, t + i * onward);
     }
 
@@ -52,34 +62,32 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
 #pragma unroll
         for (uint i = 0; i < MR_AHEAD; i++) {
             if (left == 0) break;
-            if (reset[i]) state = State{0.0f, 0.0f};
+            if (reset[i]) state = zero_state();
             if (leads) ((threadgroup float*)vectors[side])[j] = state.h;
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
-            const float4 part = weights.times(vectors[side], t, tid);
-            const float4 recurrent =
-                float4(unit_sum(part.x), unit_sum(part.y), unit_sum(part.z), unit_sum(part.w));
+            const Slots recurrent = recurrent_slots(weights.times(vectors[side], t, tid), j);
             const State old = state;
-            const float4 gates = cell_forward(inputs[i], recurrent, state);
+            const Slots gates = cell_forward(inputs[i], recurrent, state);
             const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
             if (owns && left > MR_AHEAD) inputs[i] = slots[at + MR_AHEAD * stride];
             reset[i] = is_reset(q, p.bounds, resets, t + MR_AHEAD * onward);
 
-            if (owns) y[y_at] = active ? state.h : 0.0f;
+            if (owns) y[p.y + unit] = active ? state.h : 0.0f;
             if (saves) slots[at] = gates;
-            if (saves) ((device float*)slots)[p.saved.h + at] = old.h;
-            if (saves && HAS_C) ((device float*)slots)[p.saved.memory + at] = old.c;
+            if (saves) ((device float*)slots)[p.saved.h + unit] = old.h;
+            if (saves) save_c(old, n, p.saved, unit, (device float*)slots);
             if (!active) state = old;
             t += onward;
             at += stride;
-            y_at += stride;
+            unit += onward * n.B * n.D * n.H;
             side ^= 1;
             left--;
         }
     }
     if (owns) {
         h_n[p.h_n + state_at] = state.h;
-        if (HAS_C) c_n[p.c_n + state_at] = state.c;
+        store_c(state, n, q, j, c_n + p.c_n);
     }
     finish_group(stamps, group, tid);
 }

@@ -3,29 +3,47 @@
 #include "loops/forward_phases.h"
 #include "loops/spread.h"
 
-// After the product, a thread takes on one quad of one row: a unit's slots, or projected elements.
+// The tile's results for one of its (TILE_ROWS, units) hidden units.
+inline Slots tile_slots(threadgroup const float4* partial, uint unit) {
+    threadgroup const Piece* sums = (threadgroup const Piece*)partial;
+    Slots slots;
+    for (uint i = 0; i < PIECES; i++) piece_of(slots, i) = tile_result(sums, unit * PIECES + i);
+    return slots;
+}
+
+// After the product, a thread takes on one quad of one row: four projected elements, or the units
+// whose slots start in it.
 inline void take_phase(constant Params& p, Arrays a, Tile tile, device const int* lengths,
                        device const float4* packed, threadgroup float4* partial, uint tid) {
     const Sizes n = p.n;
     const Phase phase = phase_of(n, p.range.first - 1);
     const Product product = product_of(n, tile, phase, a.vectors, packed);
     const uint step = phase.steps_before;
-    const uint r = tid / MR_ACROSS, j = tile.slice * MR_ACROSS + tid % MR_ACROSS;
-    const bool has_result = r < tile.rows && j < product.width;
+    const uint r = tid / MR_ACROSS, quad = tile.slice * MR_ACROSS + tid % MR_ACROSS;
+    const bool has_result = r < tile.rows && quad < product.width;
+    const bool has_units = has_result && !phase.projecting && quad % QUADS_A_UNIT == 0;
+    const uint j = quad * UNITS_A_QUAD / QUADS_A_UNIT;
     const uint b = tile.first_row + min(r, tile.rows - 1);
     const Sequence q = sequence_of(n, p.bounds, lengths, b, tile.d);
-    Inputs inputs;
-    if (has_result && !phase.projecting) inputs = load_inputs(p, a, q, step, j);
+    Inputs inputs[UNITS_A_QUAD];
+#pragma unroll
+    for (uint u = 0; u < UNITS_A_QUAD; u++) {
+        if (has_units && j + u < n.H) inputs[u] = load_inputs(p, a, q, step, j + u);
+    }
     multiply_tile(tile, product, partial, tid);
-    if (!has_result) return;
-    const float4 sum = tile_result(partial, tid);
-    if (phase.projecting) {
-        emit_projected(p, a, q, step, 4 * j, sum.x);
-        emit_projected(p, a, q, step, 4 * j + 1, sum.y);
-        emit_projected(p, a, q, step, 4 * j + 2, sum.z);
-        emit_projected(p, a, q, step, 4 * j + 3, sum.w);
-    } else {
-        update_unit(p, a, q, step, j, inputs, sum);
+    if (has_result && phase.projecting) {
+        const float4 sum = tile_result(partial, tid);
+        emit_projected(p, a, q, step, 4 * quad, sum.x);
+        emit_projected(p, a, q, step, 4 * quad + 1, sum.y);
+        emit_projected(p, a, q, step, 4 * quad + 2, sum.z);
+        emit_projected(p, a, q, step, 4 * quad + 3, sum.w);
+    }
+#pragma unroll
+    for (uint u = 0; u < UNITS_A_QUAD; u++) {
+        if (has_units && j + u < n.H) {
+            const Slots recurrent = tile_slots(partial, tid * UNITS_A_QUAD / QUADS_A_UNIT + u);
+            update_unit(p, a, q, step, j + u, inputs[u], recurrent);
+        }
     }
 }
 
@@ -33,14 +51,14 @@ inline void take_phase(constant Params& p, Arrays a, Tile tile, device const int
 kernel void forward_spread(constant Params& p [[buffer(0)]],
                            device uint* stamps [[buffer(1)]],
                            device const float4* packed [[buffer(2)]],
-                           device float4* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
+                           device Slots* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
                            device const int* lengths [[buffer(4)]],   // (B,)
                            device const uchar* resets [[buffer(5)]],  // (T, B)
                            device const float* h0 [[buffer(6)]],      // (D, B, P)
-                           device const float* c0 [[buffer(7)]],      // (D, B, H)
+                           device const float* c0 [[buffer(7)]],      // (D, B, C_STATES * H)
                            device float* y [[buffer(8)]],             // (T, B, D, P)
                            device float* h_n [[buffer(9)]],           // (D, B, P)
-                           device float* c_n [[buffer(10)]],          // (D, B, H): the running c
+                           device float* c_n [[buffer(10)]],          // as c0: the running c
                            device float* vectors [[buffer(11)]],
                            uint tid [[thread_position_in_threadgroup]],
                            uint group [[threadgroup_position_in_grid]],

@@ -3,18 +3,28 @@
 #include "loops/forward_phases.h"
 #include "loops/tiled.h"
 
+// Row r's results for one unit of the band.
+inline Slots band_slots(Band band, threadgroup const float4* partial, uint r, uint unit) {
+    threadgroup const Piece* sums = (threadgroup const Piece*)partial;
+    Slots slots;
+    for (uint i = 0; i < PIECES; i++) {
+        piece_of(slots, i) = band_result(band, sums, r, unit * PIECES + i);
+    }
+    return slots;
+}
+
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
 kernel void forward_tiled(constant Params& p [[buffer(0)]],
                           device uint* stamps [[buffer(1)]],
                           device const float4* packed [[buffer(2)]],
-                          device float4* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
+                          device Slots* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
                           device const int* lengths [[buffer(4)]],   // (B,)
                           device const uchar* resets [[buffer(5)]],  // (T, B)
                           device const float* h0 [[buffer(6)]],      // (D, B, P)
-                          device const float* c0 [[buffer(7)]],      // (D, B, H)
+                          device const float* c0 [[buffer(7)]],      // (D, B, C_STATES * H)
                           device float* y [[buffer(8)]],             // (T, B, D, P)
                           device float* h_n [[buffer(9)]],           // (D, B, P)
-                          device float* c_n [[buffer(10)]],          // (D, B, H): the running c
+                          device float* c_n [[buffer(10)]],          // as c0: the running c
                           device float* vectors [[buffer(11)]],
                           uint tid [[thread_position_in_threadgroup]],
                           uint group [[threadgroup_position_in_grid]],
@@ -35,18 +45,18 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
         Band band = first_band(product);
         for (; band.first < product.width; band.first += band.quads) {
             multiply_band(tile, product, band, partial, tid);
-            // A quad is one unit's slots, or four elements of the projection.
-            const uint per_quad = phase.projecting ? 4 : 1, results = per_quad * band.quads;
+            // A result is one unit's slots, or one element of the projection.
+            const uint floats = phase.projecting ? 1 : MR_SLOTS, results = 4 * band.quads / floats;
             for (uint i = tid; i < tile.rows * results; i += MR_THREADS) {
                 const uint r = i / results, column = i % results;
-                const uint j = per_quad * band.first + column;
+                const uint j = 4 * band.first / floats + column;
                 const Sequence q = sequence_of(n, p.bounds, lengths, tile.first_row + r, tile.d);
                 if (phase.projecting) {
-                    threadgroup const float* floats = (threadgroup const float*)partial;
-                    emit_projected(p, a, q, step, j, band_result(band, floats, r, column));
+                    threadgroup const float* sums = (threadgroup const float*)partial;
+                    emit_projected(p, a, q, step, j, band_result(band, sums, r, column));
                 } else if (j < n.H) {
                     const Inputs inputs = load_inputs(p, a, q, step, j);
-                    update_unit(p, a, q, step, j, inputs, band_result(band, partial, r, column));
+                    update_unit(p, a, q, step, j, inputs, band_slots(band, partial, r, column));
                 }
             }
             threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);

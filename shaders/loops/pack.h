@@ -1,6 +1,6 @@
 // Copies the recurrent weights to where a time loop reads them in whole, aligned quads.
 //
-// Each direction gets W_hh by slot, (4 padded_H, padded_P), then W_hr, (padded_P, padded_H), both
+// Each direction gets W_hh by slot, (S padded_H, padded_P), then W_hr, (padded_P, padded_H), both
 // padded with zeros, and transposed for the forward pass. So in both passes a step multiplies a row
 // vector by a packed matrix.
 #include "common/layer.h"
@@ -12,10 +12,12 @@ struct Packing {
 
 // In quads: where a direction's W_hh starts, and its W_hr.
 inline uint packed_hh(Sizes n, uint d) {
-    return d * (4 + n.projects) * (n.padded_H * n.padded_P / 4);
+    return d * ((1u << n.slot_bits) + n.projects) * (n.padded_H * n.padded_P / 4);
 }
 
-inline uint packed_hr(Sizes n, uint d) { return packed_hh(n, d) + n.padded_H * n.padded_P; }
+inline uint packed_hr(Sizes n, uint d) {
+    return packed_hh(n, d) + (n.padded_H * n.padded_P / 4 << n.slot_bits);
+}
 
 // Copies one block of 4 x 4 of a matrix that is `width` quads wide once packed.
 inline void pack_block(Matrix m, bool transpose, uint block, uint width, uint parts,
@@ -37,14 +39,13 @@ inline void pack_weights(Sizes n, constant Packing& p, bool forward, uint group,
                          device const float* hh0, device const float* hh1,
                          device const float* hr0, device const float* hr1, device float4* packed) {
     const uint d = group % n.D, block = group / n.D * MR_THREADS + tid;
-    const uint hh_blocks = n.padded_H * n.padded_P / 4;
+    const uint hr_blocks = n.padded_H * n.padded_P / 16, hh_blocks = hr_blocks << n.slot_bits;
     if (block < hh_blocks) {
-        // The forward pass gets a GRU's recurrent sums in torch's order, without a gap.
-        const uint gap = forward ? INPUT_GAP : RECURRENT_GAP;
-        const Matrix m = by_slot(n, d == 0 ? hh0 : hh1, p.weight_hh[d], n.P, gap);
-        const uint width = forward ? n.padded_H : n.padded_P / 4;
+        // The forward pass gets the recurrent sum of gate g in slot g, split or not.
+        const Matrix m = by_slot(n, d == 0 ? hh0 : hh1, p.weight_hh[d], n.P, !forward);
+        const uint width = (forward ? n.padded_H << n.slot_bits : n.padded_P) / 4;
         pack_block(m, forward, block, width, p.parts, packed + packed_hh(n, d));
-    } else if (block < hh_blocks + n.projects * hh_blocks / 4) {
+    } else if (block < hh_blocks + n.projects * hr_blocks) {
         const Matrix m = dense_matrix(d == 0 ? hr0 : hr1, p.weight_hr[d], n.P, n.H, n.H);
         const uint width = (forward ? n.padded_P : n.padded_H) / 4;
         pack_block(m, forward, block - hh_blocks, width, p.parts, packed + packed_hr(n, d));

@@ -1,10 +1,10 @@
 // The product in a step of the resident time loops, where a group runs one row of the batch with up
-// to MR_SIZE hidden units, MR_LANES threads to a unit, and no projection.
+// to MR_SIZE hidden units of 1 or 4 slots, MR_LANES threads to a unit, and no projection.
 //
 // PARTS neighbouring threads share a quad of the packed matrix's columns. Each keeps its first
 // MR_KEPT quads of weights in registers for the whole launch, and reads any others at every step.
 
-enum { OWN_BANDS = MR_SIZE / MR_LANES / 4, KEPT_BANDS = MR_KEPT / 4 };
+enum { OWN_BANDS = MR_SIZE * MR_SLOTS / MR_LANES / 16, KEPT_BANDS = MR_KEPT / 4 };
 
 template <uint PARTS>
 struct Weights {
@@ -50,4 +50,14 @@ inline float unit_sum(float value) {
 #pragma unroll
     for (ushort lane = 1; lane < MR_LANES; lane *= 2) value += simd_shuffle_xor(value, lane);
     return value;
+}
+
+// The threads of four units each hold a part of all four's sums. Returns that of unit j: at each
+// exchange a thread keeps the half that has its own unit, and sends the other.
+inline float own_sum(float4 part, uint j) {
+    const bool upper = (j & 2) != 0, odd = (j & 1) != 0;
+    const ushort pair = 2 * MR_LANES, unit = MR_LANES;
+    const float a = (upper ? part.z : part.x) + simd_shuffle_xor(upper ? part.x : part.z, pair);
+    const float b = (upper ? part.w : part.y) + simd_shuffle_xor(upper ? part.y : part.w, pair);
+    return unit_sum((odd ? b : a) + simd_shuffle_xor(odd ? a : b, unit));
 }

@@ -10,7 +10,8 @@ struct Band {
 };
 
 inline Band first_band(Product product) {
-    const uint quads = ceil_div(product.width, ceil_div(product.width, MR_THREADS));
+    const uint even = ceil_div(product.width, ceil_div(product.width, MR_THREADS));
+    const uint quads = ceil_div(even, QUADS_A_UNIT) * QUADS_A_UNIT;  // no unit lies in two bands
     return Band{0, quads, min(MR_THREADS / quads, product.depth)};
 }
 

@@ -7,14 +7,16 @@ struct Matrix {
     device const float* data;
     View3 view;
     uint rows, columns, inner;
-    uint gap;  // this value of r % inner is a row of zeros, and is not in the view
+    // The view lacks some values of r % inner, which are rows of zeros: `gap_size` of them from
+    // `gap` on, and all from `lines` on.
+    uint gap, gap_size, lines;
     bool masked;
     device const int* lengths;  // if masked, rows with r / inner >= lengths[r % inner] are zero
 };
 
 inline Matrix strided_matrix(device const float* data, View3 view, uint outer, uint inner,
                              uint columns) {
-    return Matrix{data, view, outer * inner, columns, inner, inner, false, nullptr};
+    return Matrix{data, view, outer * inner, columns, inner, 0, 0, inner, false, nullptr};
 }
 
 inline Matrix dense_matrix(device const float* data, uint offset, uint rows, uint columns,
@@ -23,8 +25,9 @@ inline Matrix dense_matrix(device const float* data, uint offset, uint rows, uin
 }
 
 inline bool has_row(Matrix m, uint r) {
-    if (r >= m.rows || r % m.inner == m.gap) return false;
-    return !m.masked || int(r / m.inner) < m.lengths[r % m.inner];
+    const uint line = r % m.inner;
+    if (r >= m.rows || line - m.gap < m.gap_size || line >= m.lines) return false;
+    return !m.masked || int(r / m.inner) < m.lengths[line];
 }
 
 inline bool has_aligned_rows(Matrix m) {
@@ -35,7 +38,7 @@ inline bool has_aligned_rows(Matrix m) {
 // Whether all quads up to that row and column can be read by `load_plain_quad`.
 inline bool is_plain(Matrix m, uint rows, uint columns) {
     const bool inside = rows <= m.rows && columns <= m.columns;
-    return inside && has_aligned_rows(m) && m.gap == m.inner && !m.masked;
+    return inside && has_aligned_rows(m) && m.gap_size == 0 && m.lines == m.inner && !m.masked;
 }
 
 inline float4 load_plain_quad(Matrix m, uint r, uint column) {
@@ -43,11 +46,14 @@ inline float4 load_plain_quad(Matrix m, uint r, uint column) {
     return *(device const float4*)(m.data + at);
 }
 
+inline int element_address(Matrix m, uint r, uint column) {
+    const uint line = r % m.inner;
+    return address_of(m.view, r / m.inner, line < m.gap ? line : line - m.gap_size, column);
+}
+
 inline float4 load_quad(Matrix m, uint r, uint column) {
     const uint columns = has_row(m, r) ? m.columns : 0;
-    const uint line = r % m.inner;
-    const int at = address_of(m.view, r / m.inner, line > m.gap ? line - 1 : line, column);
-    const int stride = m.view.strides[2];
+    const int at = element_address(m, r, column), stride = m.view.strides[2];
     if (has_aligned_rows(m) && column + 4 <= columns) return *(device const float4*)(m.data + at);
     return float4(column < columns ? m.data[at] : 0.0f,
                   column + 1 < columns ? m.data[at + stride] : 0.0f,

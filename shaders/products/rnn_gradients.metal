@@ -34,9 +34,10 @@ inline Matrix plane(Sizes n, device const float* data, uint offset, uint d, uint
 
 // The same for a plane of `grads`, which needs no mask: it is zero in the padding.
 inline Matrix grad_plane(Sizes n, device const float* grads, bool projected, uint d) {
-    const uint pitch = projected ? n.padded_P : 4 * n.H;
-    const uint offset = projected ? n.T * n.B * n.D * 4 * n.H : 0;
-    return dense_matrix(grads, offset + d * pitch, n.T * n.B, projected ? n.P : pitch, n.D * pitch);
+    const uint pitch = projected ? n.padded_P : 4 * n.slot_quads;
+    const uint offset = projected ? n.T * n.B * n.D * 4 * n.slot_quads : 0;
+    const uint columns = projected ? n.P : n.H << n.slot_bits;
+    return dense_matrix(grads, offset + d * pitch, n.T * n.B, columns, n.D * pitch);
 }
 
 inline Matrix without_padding(Matrix m, constant Params& p, device const int* lengths) {
@@ -88,8 +89,8 @@ inline void input_gradient(constant Params& p, Matrix inputs, uint tile, device 
     Sums sums = zero_sums();
     for (uint d = 0; d < n.D; d++) {
         const Matrix a = grad_plane(n, grads, false, d);
-        const Matrix b = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, INPUT_GAP);
-        multiply_tile<OVER_COLUMNS, OVER_ROWS>(sums, a, b, m0, n0, 0, 4 * n.H, shared, tid);
+        const Matrix b = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, false);
+        multiply_tile<OVER_COLUMNS, OVER_ROWS>(sums, a, b, m0, n0, 0, a.columns, shared, tid);
         threadgroup_barrier(mem_flags::mem_threadgroup);
     }
 #pragma unroll

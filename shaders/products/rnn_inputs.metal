@@ -13,20 +13,17 @@ struct Params {
     Packing packing;
 };
 
-// Unit j's entries of a (G*H,) bias, by slot.
-inline float4 bias_slots(Sizes n, device const float* bias, int offset, uint j, uint gap) {
-    if (offset < 0) return float4(0.0f);
-    device const float* at = bias + offset + j;
-    const float first = at[0], second = at[n.H], third = at[2 * n.H];
-    if (n.G == 4) return float4(first, second, third, at[3 * n.H]);
-    return gap == 2 ? float4(first, second, 0.0f, third) : float4(first, second, third, 0.0f);
+// Entry r of a (G*H,) bias, by unit and slot as `by_slot` has them.
+inline float bias_at(Sizes n, device const float* bias, int offset, uint r, bool split) {
+    const Matrix m = by_slot(n, bias, offset, 1, split);
+    return offset >= 0 && has_row(m, r) ? bias[element_address(m, r, 0)] : 0.0f;
 }
 
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
 kernel void rnn_inputs(constant Params& p [[buffer(0)]],
                        device uint* stamps [[buffer(1)]],
                        device const float* x [[buffer(2)]],    // (T, B, I)
-                       device float4* slots [[buffer(3)]],     // (the window's times, B, D, H)
+                       device float4* slots [[buffer(3)]],     // (the window, B, D, slot_quads)
                        device float4* packed [[buffer(4)]],
                        device const float* ih0 [[buffer(5)]],  // (G*H, I), each direction's
                        device const float* ih1 [[buffer(6)]],
@@ -45,7 +42,7 @@ kernel void rnn_inputs(constant Params& p [[buffer(0)]],
     if (!begin_group(stamps, group, tid, threads)) return;
     const Sizes n = p.n;
     const uint steps = p.last_step - p.first_step, rows = steps * n.B;
-    const uint across = ceil_div(4 * n.H, MR_TILE_N);
+    const uint across = ceil_div(4 * n.slot_quads, MR_TILE_N);
     const uint tile = p.range.first_group + group, tiles = ceil_div(rows, MR_TILE_M) * n.D * across;
     if (tile >= tiles) {
         pack_weights(n, p.packing, true, tile - tiles, tid, hh0, hh1, hr0, hr1, packed);
@@ -55,24 +52,31 @@ kernel void rnn_inputs(constant Params& p [[buffer(0)]],
         View3 window = p.x;
         window.offset = address_of(p.x, d == 0 ? p.first_step : n.T - p.last_step, 0, 0);
         const Matrix inputs = strided_matrix(x, window, steps, n.B, n.I);
-        const Matrix weights = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, INPUT_GAP);
+        const Matrix weights = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, false);
         Sums sums = zero_sums();
         multiply_tile<OVER_COLUMNS, OVER_COLUMNS>(sums, inputs, weights, m0, n0, 0, n.I, shared,
                                                   tid);
 
 #pragma unroll
         for (uint own = 0; own < OWN_QUADS; own++) {
-            const uint j = (n0 + column_of_sum(own, tid)) / 4;
-            if (j >= n.H) break;
-            const float4 bias =
-                bias_slots(n, d == 0 ? bias_ih0 : bias_ih1, p.bias_ih[d], j, INPUT_GAP) +
-                bias_slots(n, d == 0 ? bias_hh0 : bias_hh1, p.bias_hh[d], j, RECURRENT_GAP);
+            const uint column = n0 + column_of_sum(own, tid);
+            if (column >= 4 * n.slot_quads) break;
+            float4 bias;
+            bool is_gate[4];
+#pragma unroll
+            for (uint k = 0; k < 4; k++) {
+                bias[k] = bias_at(n, d == 0 ? bias_ih0 : bias_ih1, p.bias_ih[d], column + k, false) +
+                          bias_at(n, d == 0 ? bias_hh0 : bias_hh1, p.bias_hh[d], column + k, true);
+                is_gate[k] = has_row(weights, column + k);
+            }
 #pragma unroll
             for (uint i = own; i < SUMS; i += OWN_QUADS) {
                 const uint m = m0 + row_of_sum(i, tid);
-                // An infinite input times the gap's zeros is NaN.
-                if (n.G == 3) sums.quads[i].w = 0.0f;
-                if (m < rows) slots[(m * n.D + d) * n.H + j] = sums.quads[i] + bias;
+                // In a slot that is no gate, an infinite input times the zeros has left a NaN.
+                const float4 all = sums.quads[i];
+                const float4 sum = float4(is_gate[0] ? all.x : 0.0f, is_gate[1] ? all.y : 0.0f,
+                                          is_gate[2] ? all.z : 0.0f, is_gate[3] ? all.w : 0.0f);
+                if (m < rows) slots[(m * n.D + d) * n.slot_quads + column / 4] = sum + bias;
             }
         }
     }

@@ -7,7 +7,7 @@ enum { OUTPUTS = 10 };  // five parameters in two directions
 struct Output {
     uint last_group;  // one past its groups
     uint first_sum, gates, units, columns, slots, pitch;
-    uint gap;  // the slot that is no gate of this parameter
+    uint gap, gap_size;  // from gate `gap` on, a gate's slot is this much further
 };
 
 struct Params {
@@ -48,7 +48,7 @@ kernel void sum_splits(constant Params& p [[buffer(0)]],
     }
     const Output out = p.outputs[which];
     const uint element = (group - first_group) * MR_THREADS + tid, row = element / out.columns;
-    const uint gate = row / out.units, slot = gate >= out.gap ? gate + 1 : gate;
+    const uint gate = row / out.units, slot = gate >= out.gap ? gate + out.gap_size : gate;
     if (gate < out.gates) {
         const uint sum_row = row % out.units * out.slots + slot;
         const uint at = out.first_sum + sum_row * out.pitch + element % out.columns;

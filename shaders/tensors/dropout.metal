@@ -4,7 +4,7 @@
 
 struct Params {
     uint offset, size, B, F;
-    uint seed_low, seed_high, layer;
+    uint seed_offset, layer;
     uint threshold;  // the probability of dropping, in units of 2^-24
     float scale;
 };
@@ -19,7 +19,8 @@ inline uint absorb(uint state, uint word) {
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
 kernel void dropout(constant Params& p [[buffer(0)]],
                     device uint* stamps [[buffer(1)]],
-                    device float* x [[buffer(2)]],  // (T, B, F)
+                    device float* x [[buffer(2)]],          // (T, B, F)
+                    device const uint* seed [[buffer(3)]],  // its low word, then its high one
                     uint tid [[thread_position_in_threadgroup]],
                     uint group [[threadgroup_position_in_grid]],
                     uint threads [[threads_per_threadgroup]]) {
@@ -27,7 +28,8 @@ kernel void dropout(constant Params& p [[buffer(0)]],
     const uint n = group * MR_THREADS + tid;
     if (n < p.size) {
         const uint row = n / p.F;
-        const uint key = absorb(absorb(absorb(0, p.seed_low), p.seed_high), p.layer);
+        const uint low = seed[p.seed_offset], high = seed[p.seed_offset + 1];
+        const uint key = absorb(absorb(absorb(0, low), high), p.layer);
         const uint draw = absorb(absorb(absorb(key, row / p.B), row % p.B), n % p.F);
         // Fast math may fold 0 * NaN to 0, so a dropped NaN or infinity is set by its bits.
         const float value = x[p.offset + n];

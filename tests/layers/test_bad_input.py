@@ -93,10 +93,10 @@ def test_sizes_past_the_limits_are_refused(device, leading):
 
 
 def test_a_million_steps_are_within_the_limits(device):
-    from metalrnn.backend import registry
-    from metalrnn.backend.protocol import LayerSpec
+    from metalrnn.backend import cells, registry
+    from metalrnn.backend.spec import LayerSpec
 
-    spec = LayerSpec("lstm", 8, 16, 0, 2, True, np.dtype(np.float32))
+    spec = LayerSpec(cells.LSTM, 8, 16, 0, 2, True, np.dtype(np.float32))
     assert registry.get(device).check_size(spec, 1_000_000, 1, training=True) is None
 
 

@@ -1,4 +1,4 @@
-"""Every option of `LSTM` and `GRU`, on every device, against the golden reference."""
+"""Every option of `LSTM`, `GRU` and `RNN`, on every device, against the golden reference."""
 
 import itertools
 import pickle
@@ -10,6 +10,7 @@ import pytest
 
 import metalrnn as mr
 from tests.support import (
+    KINDS,
     assert_all_close,
     assert_close,
     assert_same_bits,
@@ -22,7 +23,6 @@ from tests.support import (
 )
 
 T, B, I, H = 6, 4, 5, 7
-KINDS = {"lstm": mr.LSTM, "projected": partial(mr.LSTM, proj_size=3), "gru": mr.GRU}
 
 
 @pytest.fixture(params=KINDS)
@@ -77,6 +77,11 @@ def test_resets_that_differ_at_each_step(make, device, batch_first, lengths, rng
     check_against_reference(module, T, B, resets=resets, lengths=lengths)
 
 
+def is_relu(module):
+    """As in torch, a ReLU passes its gradient on unchanged where its result is NaN."""
+    return getattr(module, "nonlinearity", None) == "relu"
+
+
 def test_not_even_nan_crosses_a_reset(make, device):
     module = make(device=device)
     case = random_case(module, T, B) | {"resets": np.zeros((T, B), bool)}
@@ -86,7 +91,8 @@ def test_not_even_nan_crosses_a_reset(make, device):
     got = run(module, **case)
     for name in ("y", "grad x"):
         assert_close(got[name][2:4], want[name][2:4], name=name)
-        assert np.isnan(got[name][[1, 4]]).all()
+    assert np.isnan(got["y"][[1, 4]]).all()
+    assert np.isnan(got["grad x"][[1, 4]]).all() != is_relu(module)
 
 
 def test_nan_stays_a_nan_and_stays_in_its_row(make, device):
@@ -95,12 +101,14 @@ def test_nan_stays_a_nan_and_stays_in_its_row(make, device):
     want = reference(module, **case)
     case["x"][2, 1, 3] = np.nan
     got = run(module, **case)
-    assert np.isnan(got["y"][2:, 1]).all() and np.isnan(got["grad x"][:, 1]).all()
+    assert np.isnan(got["y"][2:, 1]).all()
+    assert np.isnan(got["grad x"][:, 1]).all() != is_relu(module)
     assert_close(got["y"][:2], want["y"][:2])
     for name in ("y", "h", "grad x", "grad h0"):
         assert_close(np.delete(got[name], 1, axis=1), np.delete(want[name], 1, axis=1), name=name)
 
 
+@pytest.mark.parametrize("make", ["lstm", "projected", "gru", "tanh"], indirect=True)
 def test_an_infinite_input_saturates_the_gates(make, device):
     module = make(device=device)
     case = random_case(module, T, B)

@@ -90,3 +90,14 @@ def test_a_wrong_prefix_names_the_right_one():
 def test_a_grus_weights_are_no_lstms(hidden):
     with pytest.raises(ValueError, match="must have shape"):
         mr.LSTM.from_state_dict(mr.GRU(3, hidden).state_dict())
+
+
+def test_an_rnn_is_told_its_nonlinearity_with_its_weights():
+    relu = mr.RNN(3, 5, 2, "relu", bidirectional=True, device="cpu")
+    twin = mr.RNN.from_state_dict(relu.state_dict(), device="cpu", nonlinearity="relu")
+    assert repr(twin) == repr(relu) and "nonlinearity='relu'" in repr(twin)
+    x = np.random.default_rng(0).normal(size=(4, 2, 3))
+    np.testing.assert_array_equal(twin(x)[0], relu(x)[0])
+    for wrong, error in ("gelu", ValueError), (None, TypeError):
+        with pytest.raises(error, match=f"nonlinearity must be 'tanh' or 'relu', got {wrong!r}"):
+            mr.RNN(3, 5, nonlinearity=wrong)

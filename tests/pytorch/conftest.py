@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from metalrnn.torch import _engine, _mps, _places, _repeats
+from metalrnn.torch import _binders, _engine
 from tests.pytorch.mps_lookalike import Mps
 from tests.pytorch.support import Target
 
@@ -22,19 +22,36 @@ def target(device):
 @pytest.fixture
 def mps(monkeypatch, tmp_path):
     """Until the test ends, CPU tensors take the route of MPS tensors on a machine new to us."""
-    lookalike, places = Mps(), []
+    lookalike, binders = Mps(), []
 
     def find(backend, home):
-        if not places:
-            places.append(_mps.open_place(home, lookalike))
-        return places[0]
+        if not binders:
+            binders.append(_binders.on_mps(home, lookalike))
+        return binders[0]
 
-    monkeypatch.setattr(_places, "find", find)
+    monkeypatch.setattr(_binders, "find", find)
     monkeypatch.setattr("metalrnn.backend.selfcheck.cache_dir", lambda topic: tmp_path)
-    monkeypatch.setattr(_repeats, "_histories", {})
-    _engine.plan.cache_clear()
+    _engine.engine.cache_clear()
     yield lookalike
-    _engine.plan.cache_clear()
+    _engine.engine.cache_clear()
+
+
+@pytest.fixture
+def home(device, request):
+    return home_on(device, request)
+
+
+@pytest.fixture
+def gpu_home(gpu, request):
+    return home_on(gpu, request)
+
+
+def home_on(device, request):
+    """Where a device reads tensors in place: on the emulator, CPU tensors act as MPS ones."""
+    if device == "cpu" or (device == "cuda" and torch.cuda.is_available()):
+        return device
+    request.getfixturevalue("mps")
+    return "cpu"
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,8 +13,8 @@ import metalrnn.torch as mt
 from tests.support import assert_close
 
 T, B, I, H = 5, 3, 4, 6
-LAYERS = (nn.LSTM, nn.GRU)
-CELLS = (nn.LSTMCell, nn.GRUCell)
+LAYERS = (nn.LSTM, nn.GRU, nn.RNN)
+CELLS = (nn.LSTMCell, nn.GRUCell, nn.RNNCell)
 
 
 class Target(NamedTuple):
@@ -52,7 +52,7 @@ class Draw:
         is_cell = isinstance(module, nn.RNNCellBase)
         layers = () if is_cell else (module.num_layers * (1 + module.bidirectional),)
         h = self(*layers, *batch, getattr(module, "proj_size", 0) or module.hidden_size)
-        if isinstance(module, nn.GRU | nn.GRUCell):
+        if not isinstance(module, nn.LSTM | nn.LSTMCell):
             return h
         return h, self(*layers, *batch, module.hidden_size)
 

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import metalrnn as mr
 import metalrnn.torch as mt
 from metalrnn.backend.cpu import threads
-from tests.backend.cpu.support import spoil_scratch
 from tests.pytorch.support import (
     CELLS,
     LAYERS,
@@ -66,19 +65,13 @@ def test_frozen_parameters_get_no_gradient(frozen, target):
 @pytest.mark.parametrize(
     ("kind", "options"), [(nn.LSTM, {}), (nn.LSTM, {"proj_size": H - 1}), (nn.GRU, {})]
 )
-def test_each_parameter_trains_alone_on_the_cpu(kind, options):
+def test_each_parameter_trains_alone_on_the_cpu(kind, options, spoiled_scratch):
     """The backward pass gathers only what the wanted gradients read. The rest is NaN here."""
-
-    def use(module, draw):
-        results = plain_call(module, draw)
-        spoil_scratch()
-        return results
-
     module = kind(I, H, bidirectional=True, **options)
     for weight in module.parameters():
         module.requires_grad_(False)
         weight.requires_grad_(True)
-        compare(module, use)
+        compare(module, plain_call)
 
 
 def test_no_backward_pass_runs_in_frozen_layers_below_all_that_is_wanted():
@@ -284,8 +277,8 @@ def test_autocast_input_is_computed_in_float32(kind, target):
 
 
 def test_both_passes_follow_torchs_thread_count(monkeypatch):
-    counts, count_for_call, before = [], threads.count_for_call, torch.get_num_threads()
-    monkeypatch.setattr(threads, "count_for_call", lambda: counts.append(count_for_call()) or 1)
+    counts, count_for, before = [], threads.count_for, torch.get_num_threads()
+    monkeypatch.setattr(threads, "count_for", lambda team: counts.append(count_for(team)) or 1)
     torch.set_num_threads(7)
     try:
         mt.LSTM(64, 64)(torch.ones(50, 16, 64))[0].sum().backward()

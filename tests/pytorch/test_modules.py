@@ -216,3 +216,19 @@ def test_the_same_seed_gives_torchs_initial_weights():
     ours = mt.LSTM(I, H, 2)
     torch.manual_seed(3)
     assert all(map(torch.equal, ours.parameters(), nn.LSTM(I, H, 2).parameters()))
+
+
+@pytest.mark.parametrize(
+    "module",
+    [nn.RNN(I, H, 2, "relu", batch_first=True, bidirectional=True), nn.RNNCell(I, H, True, "relu")],
+    ids=["layers", "cell"],
+)
+def test_relu(module, target):
+    compare(module, plain_call, target)
+
+
+def test_an_unknown_nonlinearity_is_refused_as_by_torch():
+    with pytest.raises(ValueError, match="Unknown nonlinearity"):
+        mt.RNN(I, H, nonlinearity="gelu")
+    with pytest.raises(RuntimeError, match="Unknown nonlinearity: gelu"):
+        mt.RNNCell(I, H, nonlinearity="gelu")(torch.ones(I))

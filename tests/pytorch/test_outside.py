@@ -69,7 +69,8 @@ def test_pytorchs_error_inputs(info):
 def onnx_runtime(module, x, state, lengths):
     """y and the final state of a bidirectional layer, from ONNX Runtime's operator."""
     is_lstm = isinstance(module, nn.LSTM)
-    order = [0, 3, 1, 2] if is_lstm else [1, 0, 2]  # its gates are i, o, f, g and z, r, n
+    operator = type(module).__name__
+    order = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}[operator]  # i, o, f, g; z, r, n
 
     def stacked(name):
         pair = [getattr(module, f"{name}_l0{suffix}") for suffix in ("", "_reverse")]
@@ -81,9 +82,9 @@ def onnx_runtime(module, x, state, lengths):
     feed = {f"input{n}": tensor.detach().cpu().numpy() for n, tensor in enumerate(tensors)}
     outputs = ["y", "h", "c"] if is_lstm else ["y", "h"]
     options = {"hidden_size": module.hidden_size, "direction": "bidirectional"}
-    options |= {} if is_lstm else {"linear_before_reset": 1}
+    options |= {"linear_before_reset": 1} if operator == "GRU" else {}
     graph = helper.make_graph(
-        [helper.make_node(module.mode, list(feed), outputs, **options)],
+        [helper.make_node(operator, list(feed), outputs, **options)],
         "layer",
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)

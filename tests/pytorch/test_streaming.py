@@ -1,4 +1,4 @@
-"""Repeated calls skip most checks, so whatever changes between two must still be seen."""
+"""Shapes are checked only as a program is planned, so whatever changes must still be seen."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import metalrnn.torch as mt
-from metalrnn.torch import _arguments, _engine, _repeats
+from metalrnn.torch import _internals, _operators
 from tests.pytorch.support import CELLS, LAYERS, B, H, I, Recorder, T, compare, floats, plain_call
 
 
@@ -55,19 +55,6 @@ def test_repeated_calls_each_have_their_own_gradients(module, target):
     compare(module, lambda module, draw: [plain_call(module, draw) for _ in range(5)], target)
 
 
-@pytest.mark.parametrize("kind", LAYERS + CELLS)
-def test_a_repeat_with_gradients_skips_the_general_route_in_both_passes(kind, monkeypatch):
-    x = torch.ones(B, I)
-    module = warmed(mt.convert(kind(I, H)), x)
-    floats(module(x))[0].sum().backward()
-    module.zero_grad()
-    monkeypatch.setattr(_arguments, "run", None)
-    monkeypatch.setattr(_engine.Plan, "forward", None)
-    monkeypatch.setattr(_engine.Plan, "backward", None)
-    floats(module(x + 1))[0].sum().backward()
-    assert all(weight.grad is not None for weight in module.parameters())
-
-
 def test_a_repeat_whose_saved_tensors_come_back_in_another_layout(target):
     def use(lstm, draw):
         def transposed(tensor):
@@ -91,13 +78,16 @@ def test_a_repeat_sees_a_weight_that_was_edited_before_backward():
 
 
 @pytest.mark.parametrize("kind", LAYERS + CELLS)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_repeat_skips_the_general_route(kind, mode, monkeypatch):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_plain_call_does_without_the_operators_if_it_can_tell(kind, mode, monkeypatch):
+    calls, forward, backward = [], _operators.forward, _operators.backward
+    monkeypatch.setattr(_operators, "forward", lambda *a: calls.append(1) or forward(*a))
+    monkeypatch.setattr(_operators, "backward", lambda *a: calls.append(1) or backward(*a))
     with mode():
-        x = torch.ones(B, I)
-        module = warmed(mt.convert(kind(I, H)), x)
-        monkeypatch.setattr(_arguments, "run", None)
-        module(x + 1)
+        y = floats(mt.convert(kind(I, H))(torch.ones(B, I)))[0]
+    if y.requires_grad:
+        y.sum().backward()
+    assert len(calls) == (0 if _internals.LIBRARY else 1 + y.requires_grad)
 
 
 @pytest.mark.parametrize(
@@ -174,47 +164,3 @@ def test_nothing_of_a_stream_is_kept_alive():
     references = [weakref.ref(thing) for thing in (x, lstm, lstm.weight_hh_l0.untyped_storage())]
     del x, lstm
     assert not any(reference() is not None for reference in references)
-
-
-@pytest.fixture
-def general_calls(monkeypatch):
-    """Grows by one for each call that is no repeat."""
-    calls, run = [], _arguments.run
-    monkeypatch.setattr(_arguments, "run", lambda *arguments: calls.append(1) or run(*arguments))
-    return calls
-
-
-def test_the_first_step_of_each_sequence_does_not_displace_the_others(general_calls):
-    def use(cell, draw):
-        finals = []
-        for _ in range(7):
-            state = None
-            for _ in range(T):
-                state = cell(draw(B, I), state)
-            finals.append(state)
-        return finals
-
-    compare(nn.LSTMCell(I, H), use)
-    assert len(general_calls) == 4
-
-
-@torch.no_grad()
-def test_many_shapes_are_seldom_recorded_but_a_long_run_of_one_is(general_calls, monkeypatch):
-    made, make = [], _repeats._Repeat
-    monkeypatch.setattr(_repeats, "_Repeat", lambda *arguments: made.append(1) or make(*arguments))
-    gru = mt.GRU(I, H)
-    for steps in [*range(1, 11)] * 3:
-        warmed(gru, torch.ones(steps, B, I))
-    assert len(made) == 4
-    general_calls.clear()
-    for _ in range(100):
-        gru(torch.ones(11, B, I))
-    assert len(general_calls) == 32
-
-
-def test_repeats_go_with_their_module():
-    lstm = warmed(mt.LSTM(I, H), torch.ones(T, B, I))
-    key = id(lstm)
-    assert _repeats._histories[key].plain.items
-    del lstm
-    assert key not in _repeats._histories

@@ -6,10 +6,9 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from metalrnn.refimpl.tuned.cells.gru import GRU
-from metalrnn.refimpl.tuned.cells.lstm import LSTM
-from metalrnn.refimpl.tuned.vector import cell as _simd_cells
-from metalrnn.refimpl.tuned.vector import matrix as _simd_matrix
+from metalrnn.backend import cells
+from metalrnn.backend.cpu.machine import cell_routines
+from metalrnn.refimpl.tuned.vector import matrix
 from metalrnn.refimpl.tuned.vector.code import Routine, Target, target_for
 
 APPLE = "arm64-apple-macosx13.0.0", "apple-m1"
@@ -48,7 +47,7 @@ def busiest_loop(routine, target, machine, fma):
 @pytest.mark.parametrize("itemsize", [4, 8])
 def test_tiles_for_apple_silicon_use_vector_fmas_and_spill_nothing(itemsize):
     target = target_for(APPLE_FEATURES, itemsize)
-    for routine in _simd_matrix.tiles(target):
+    for routine in matrix.tiles(target):
         rows, vectors = routine.constants
         loop, fmas = busiest_loop(routine, target, APPLE, f"fmla.{LANES[itemsize]}")
         assert fmas and fmas % (2 * rows * vectors) == 0, loop  # two registers a vector
@@ -56,7 +55,7 @@ def test_tiles_for_apple_silicon_use_vector_fmas_and_spill_nothing(itemsize):
 
 
 def test_a_tile_that_is_too_large_is_seen_to_spill():
-    routine = Routine(_simd_matrix.tile, (6, 4))
+    routine = Routine(matrix.tile, (6, 4))
     loop, _ = busiest_loop(routine, target_for(APPLE_FEATURES, 4), APPLE, "fmla.4s")
     assert re.search(r"\bsp\b", loop)
 
@@ -64,12 +63,9 @@ def test_a_tile_that_is_too_large_is_seen_to_spill():
 @pytest.mark.parametrize(
     "routine",
     [
-        Routine(_simd_matrix.dots),
-        *(
-            Routine(step, (cell,))
-            for step in (_simd_cells.activate, _simd_cells.differentiate)
-            for cell in (LSTM, GRU)
-        ),
+        Routine(matrix.dots),
+        *(r for cell in (cells.LSTM, cells.GRU) for r in cell_routines(cell)[::2]),
+        cell_routines(cells.RNN_TANH)[0],
     ],
     ids=lambda routine: routine.emit.__name__,
 )
@@ -84,7 +80,7 @@ def test_other_routines_for_apple_silicon_use_vector_fmas_and_spill_nothing(rout
 )
 def test_the_largest_tile_for_x86_fills_its_registers_and_spills_nothing(cpu, features, register):
     target = target_for(features, 4)
-    routine = Routine(_simd_matrix.tile, (_simd_matrix.TILE_ROWS, target.tile_vectors))
+    routine = Routine(matrix.tile, (matrix.TILE_ROWS, target.tile_vectors))
     loop, fmas = busiest_loop(routine, target, ("x86_64-unknown-linux-gnu", cpu), "vfmadd")
     assert fmas and fmas % (6 * target.tile_vectors) == 0
     assert register in loop and "rsp" not in loop, loop

@@ -4,21 +4,32 @@ import numpy as np
 import pytest
 
 import metalrnn as mr
-from metalrnn.backend import registry
-from metalrnn.backend.gpu import gemm, rnn
+from metalrnn.backend import cells, registry
+from metalrnn.backend.gpu import catalog, gemm
 from metalrnn.backend.gpu.gemm import FLOAT32
 from metalrnn.backend.gpu.rnn import loops, trial
 from metalrnn.backend.preference import SHORT_LAUNCHES, SHORT_SUMS, preferring
-from tests.support import assert_close, assert_same_bits, check_against_reference, random_case, run
+from tests.support import (
+    KINDS,
+    assert_close,
+    assert_same_bits,
+    check_against_reference,
+    random_case,
+    run,
+)
 
 
 def named(*prefixes):
-    shaders = [shader for shader in rnn.variants() if shader.entry.startswith(prefixes)]
+    shaders = [
+        shader
+        for shader in [*gemm.variants(), *catalog.recurrent_variants()]
+        if shader.entry.startswith(prefixes)
+    ]
     return pytest.mark.parametrize("shader", shaders, ids=lambda shader: shader.name)
 
 
 def module_for(cell, I, H, gpu, **options):
-    kind = mr.LSTM if cell == "lstm" else mr.GRU
+    kind = KINDS[cell.name.removeprefix("rnn_")]
     return kind(I, H, bidirectional=True, device=gpu, seed=1, **options)
 
 
@@ -30,7 +41,8 @@ def ragged(rng, T, B):
 
 @named("forward", "backward", "rnn")
 def test_a_variant_matches_the_reference_however_it_is_cut(gpu, rng, shader):
-    spec, T, B = trial.smallest_full_use(shader)
+    cell = cells.BY_NAME[dict(shader.macros).get("CELL", "lstm")]
+    spec, T, B = trial.smallest_full_use(shader, cell)
     module = module_for(spec.cell, spec.input_size, spec.hidden_size, gpu)
     steps, names = ragged(rng, T, B), trial.with_variant(shader, spec.cell)
     with preferring(*names), mr.profile() as whole:
@@ -42,8 +54,8 @@ def test_a_variant_matches_the_reference_however_it_is_cut(gpu, rng, shader):
 
 @pytest.mark.parametrize("shape", range(len(loops.TILED) + len(loops.SPREAD["forward"])))
 def test_each_portable_loop_projects(gpu, rng, shape):
-    names = [loops.shaders(which, "lstm")[shape].name for which in ("forward", "backward")]
-    module = module_for("lstm", 6, 21, gpu, proj_size=10)
+    names = [loops.shaders(which, cells.LSTM)[shape].name for which in ("forward", "backward")]
+    module = module_for(cells.LSTM, 6, 21, gpu, proj_size=10)
     with preferring(*names):
         results = check_against_reference(module, 5, 11, **(steps := ragged(rng, 5, 11)))
     with preferring(*names, SHORT_LAUNCHES):
@@ -51,7 +63,7 @@ def test_each_portable_loop_projects(gpu, rng, shape):
 
 
 def test_the_tiled_loops_take_several_bands_of_columns(gpu):
-    with preferring(*trial.plainest("lstm")):
+    with preferring(*trial.plainest(cells.LSTM)):
         check_against_reference(mr.LSTM(3, 1031, device=gpu, seed=1), T=2, B=1)
 
 
@@ -59,15 +71,22 @@ def test_the_tiled_loops_take_several_bands_of_columns(gpu):
 def test_each_spread_loop_takes_several_trips_and_tiles(gpu, shape):
     """At this size each variant has threads that refill the operands that they load ahead."""
     index = len(loops.TILED) + shape
-    names = [loops.shaders(which, "lstm")[index].name for which in ("forward", "backward")]
+    names = [loops.shaders(which, cells.LSTM)[index].name for which in ("forward", "backward")]
     B = loops.SPREAD["forward"][shape].rows * loops.SPREAD["forward"][shape].down + 1
     with preferring(*names):
         check_against_reference(mr.LSTM(3, 269, device=gpu, seed=1), T=2, B=B)
 
 
+@named("rnn")
+@pytest.mark.parametrize("cell", [cells.GRU, cells.RNN_TANH], ids=repr)
+def test_the_products_take_slots_that_are_no_gates_and_rows_of_part_quads(gpu, rng, shader, cell):
+    with preferring(shader.name):
+        check_against_reference(module_for(cell, 70, 37, gpu), 7, 10, **ragged(rng, 7, 10))
+
+
 @named("rnn_gradients")
 def test_weight_gradients_add_up_over_splits_and_rounds(gpu, rng, shader):
-    module, steps = module_for("lstm", 5, 6, gpu, proj_size=3), ragged(rng, 61, 19)
+    module, steps = module_for(cells.LSTM, 5, 6, gpu, proj_size=3), ragged(rng, 61, 19)
     with preferring(shader.name, SHORT_SUMS):
         results = check_against_reference(module, 61, 19, **steps)
     with preferring(shader.name, SHORT_SUMS, SHORT_LAUNCHES):

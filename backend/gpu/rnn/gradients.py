@@ -9,7 +9,7 @@ from metalrnn.backend.gpu.gemm import MAX_DEPTH, Gemm
 from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.gpu.runtime import ceil_div, pack, round_up
 from metalrnn.backend.preference import SHORT_SUMS, preferred
-from metalrnn.backend.protocol import LayerSpec, Weights
+from metalrnn.backend.spec import LayerSpec, Weights
 from metalrnn.shaders import variant
 
 SUM_SPLITS = variant("sum_splits", 256)
@@ -89,11 +89,13 @@ def _products(
     x_seconds = _x_seconds(hardware, gemm, spec, rows)
     rounds, jobs = range(split.rounds), []
     if summing and x_tiles:
-        x_is_longer = spec.directions * 4 * spec.hidden_size > split.rounds * split.block
+        x_is_longer = (
+            spec.directions * spec.cell.slots * spec.hidden_size > split.rounds * split.block
+        )
         first = summing if x_is_longer else 0
         groups = range(first, first + summing + x_tiles)
         both = dispatch(gemm.shader, groups, round_seconds + x_seconds / split.rounds, rounds)
-        if both.whole:
+        if both.launches == 1:
             return [both]
     if summing:
         jobs.append(dispatch(gemm.shader, range(summing), round_seconds, rounds))
@@ -108,8 +110,8 @@ def _kind(field: str) -> str:
 
 def _shapes(spec: LayerSpec) -> dict[str, tuple[int, int]]:
     """The partial sums of each kind, which are by slot."""
-    H = spec.hidden_size
-    shapes = (4 * H, 1), (4 * H, spec.input_size), (4 * H, spec.output_size), (spec.proj_size, H)
+    H, rows = spec.hidden_size, spec.cell.slots * spec.hidden_size
+    shapes = (rows, 1), (rows, spec.input_size), (rows, spec.output_size), (spec.proj_size, H)
     return dict(zip(_KINDS, shapes, strict=True))
 
 
@@ -118,7 +120,8 @@ def _pitch(kind: str, columns: int) -> int:
 
 
 def _size(kind: str, rows: int, columns: int) -> int:
-    return rows * _pitch(kind, columns)
+    """In whole quads, so that the next kind is aligned."""
+    return round_up(rows * _pitch(kind, columns), 4)
 
 
 def _jobs(gemm: Gemm, kind: str, rows: int, columns: int) -> int:
@@ -147,7 +150,7 @@ def _round_seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, split: Split
 
 
 def _x_seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> float:
-    terms = spec.directions * 4 * spec.hidden_size
+    terms = spec.directions * spec.cell.slots * spec.hidden_size
     return gemm.seconds(hardware, gemm.tiles(rows, spec.input_size), terms)
 
 
@@ -157,12 +160,13 @@ def _outputs(spec: LayerSpec, wanted: Wanted, first_sum: list[int]) -> tuple[int
     for index, field in enumerate(Weights._fields * 2):
         kind = _kind(field)
         columns = _shapes(spec)[kind][1]
-        gates, units, slots = spec.gates, spec.hidden_size, 4
+        gates, units, slots = spec.cell.gates, spec.hidden_size, spec.cell.slots
         if field == "weight_hr":
             gates, units, slots = 1, spec.proj_size, 1
         if index < len(wanted.weights) and wanted.weights[index]:
             groups += ceil_div(gates * units * columns, SUM_SPLITS.threads)
         start = index // count * first_sum[-1] + first_sum[_KINDS.index(kind)]
-        gap = 2 if spec.cell == "gru" and field.endswith("_hh") else 4
-        structs += pack(groups, start, gates, units, columns, slots, _pitch(kind, columns), gap)
+        split = spec.cell.split_gates if field.endswith("_hh") else 0
+        structs += pack(groups, start, gates, units, columns, slots, _pitch(kind, columns))
+        structs += pack(gates - split, split)
     return groups, structs

@@ -1,11 +1,13 @@
 """The variants of the time loop, and what a step of each costs."""
 
+import functools
 from typing import Literal, NamedTuple, TypeAlias
 
+from metalrnn.backend.cell import Cell
 from metalrnn.backend.gpu.choice import size_class
 from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.gpu.runtime import ceil_div, round_up
-from metalrnn.backend.protocol import Cell, LayerSpec
+from metalrnn.backend.spec import LayerSpec
 from metalrnn.shaders import Shader, variant
 
 Pass: TypeAlias = Literal["forward", "backward"]
@@ -111,13 +113,13 @@ def padded_sizes(spec: LayerSpec) -> tuple[int, int]:
 
 
 def shaders(which: Pass, cell: Cell) -> list[Shader]:
-    shapes: list[Shape] = [*TILED, *SPREAD[which], *RESIDENT]
+    shapes: list[Shape] = [*TILED, *SPREAD[which], *_resident_shapes(cell)]
     return [_shader(which, cell, shape) for shape in shapes]
 
 
 def problem(which: Pass, spec: LayerSpec, B: int) -> str:
     """The class of a call, by what bears on the choice of loop."""
-    cell = f"projected {spec.cell}" if spec.proj_size else spec.cell
+    cell = f"projected {spec.cell.name}" if spec.proj_size else spec.cell.name
     units = next((size for size in TUNED_SIZES if spec.hidden_size <= size), "any")
     return f"{which} {cell} H<={units} B*D<={size_class(B * spec.directions, 4)}"
 
@@ -127,42 +129,59 @@ def candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> list
     loops = [_tiled(hardware, which, spec, B, shape) for shape in TILED]
     loops += [_spread(hardware, which, spec, B, shape) for shape in SPREAD[which]]
     if not spec.proj_size:
-        fitting = [shape for shape in RESIDENT if spec.hidden_size <= shape.size]
+        fitting = [shape for shape in _resident_shapes(spec.cell) if spec.hidden_size <= shape.size]
         loops += [_resident(hardware, which, spec, B, shape) for shape in fitting]
     return loops
 
 
+@functools.cache
+def _resident_shapes(cell: Cell) -> list[Resident]:
+    """A thread keeps no more weights than it has, which can make two shapes the same."""
+    if cell.slots not in (1, 4):
+        return []
+    shapes = [s._replace(kept=min(s.kept, s.size * cell.slots // (4 * s.lanes))) for s in RESIDENT]
+    return list(dict.fromkeys(shapes))
+
+
 def _shader(which: Pass, cell: Cell, shape: Shape) -> Shader:
     if isinstance(shape, Tiled):
-        return variant(f"{which}_tiled", TILED_THREADS, CELL=cell, ROWS=shape.rows)
+        return variant(
+            f"{which}_tiled", TILED_THREADS, cell.header, CELL=cell.name, ROWS=shape.rows
+        )
     if isinstance(shape, Spread):
         macros = {name.upper(): size for name, size in shape._asdict().items()}
-        return variant(f"{which}_spread", macros.pop("THREADS"), CELL=cell, **macros)
+        return variant(
+            f"{which}_spread", macros.pop("THREADS"), cell.header, CELL=cell.name, **macros
+        )
     # The backward pass has four loads a step, and loses by starting them more than two steps early.
     ahead = shape.ahead if which == "forward" else min(shape.ahead, 2)
     holding = {"SIZE": shape.size, "LANES": shape.lanes, "KEPT": shape.kept, "AHEAD": ahead}
-    return variant(f"{which}_resident", shape.size * shape.lanes, CELL=cell, **holding)
+    return variant(
+        f"{which}_resident", shape.size * shape.lanes, cell.header, CELL=cell.name, **holding
+    )
 
 
 def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Resident) -> Loop:
     H, groups = spec.hidden_size, B * spec.directions
-    kept_depth, threads = shape.kept * shape.lanes, shape.size * shape.lanes
+    slots, threads = spec.cell.slots, shape.size * shape.lanes
+    kept_depth = 4 * shape.kept * shape.lanes // slots
     # Every thread goes through the cell, and a core waits about as long as it works.
-    work = 2 * (4 * shape.size * kept_depth + _CELL_INSTRUCTIONS * threads)
-    streamed = 4 * 4 * H * max(0, H - kept_depth)
+    work = 2 * (slots * shape.size * kept_depth + _CELL_INSTRUCTIONS * threads)
+    streamed = 4 * slots * H * max(0, H - kept_depth)
     seconds = max(hardware.seconds(groups, work, 0), 0.7 * hardware.latency)
     waiting = hardware.latency * (streamed - hardware.core_cache) / (H * shape.lanes * _IN_FLIGHT)
-    crowding = 1 + min(0.3, 0.6 * groups / hardware.cores)  # of cores that read the same weights
-    seconds += crowding * max(hardware.seconds(groups, 0, streamed, repeated=True), 0.8 * waiting)
+    contention = 1 + min(0.3, 0.6 * groups / hardware.cores)  # of cores that read the same weights
+    seconds += contention * max(hardware.seconds(groups, 0, streamed, repeated=True), 0.8 * waiting)
     may_spill = hardware.is_apple and (shape.kept > 16 or threads > 256)
-    parts = shape.lanes * (1 if which == "forward" else 4)
+    parts = shape.lanes * (4 // slots if which == "forward" else 4)
     shader = _shader(which, spec.cell, shape)
     return Loop(shader, True, False, groups, 1, shape.size, shape.size, parts, seconds, may_spill)
 
 
 def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tiled) -> Loop:
     H, P = spec.hidden_size, spec.output_size
-    groups, weights = spec.directions * ceil_div(B, shape.rows), (3 + phases(spec)) * H * P
+    groups = spec.directions * ceil_div(B, shape.rows)
+    weights = (spec.cell.slots + bool(spec.proj_size)) * H * P
     work = weights * (6 + 1.85 * shape.rows) + 3 * _CELL_INSTRUCTIONS * shape.rows * H
     busy = hardware.seconds(groups, work, 4 * weights, repeated=True)
     waiting = hardware.latency * 4 * weights / (TILED_THREADS * _IN_FLIGHT)
@@ -177,7 +196,9 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
 def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spread) -> Loop:
     H, P = spec.hidden_size, spec.output_size
     # In quads. With a projection, the groups are as many as the wider phase needs.
-    width, depth = (H, ceil_div(P, 4)) if which == "forward" else (ceil_div(H, 4), H)
+    slot_quads = ceil_div(spec.cell.slots * H, 4)
+    forward = which == "forward"
+    width, depth = (slot_quads, ceil_div(P, 4)) if forward else (ceil_div(H, 4), slot_quads)
     rows, slices = shape.rows * shape.down, ceil_div(width, shape.across)
     groups = spec.directions * ceil_div(B, rows) * slices
     trips = ceil_div(depth * shape.down * shape.across, shape.threads)

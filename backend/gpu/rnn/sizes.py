@@ -1,8 +1,8 @@
-"""The sizes of a layer's buffers, in floats, and the structs of rnn.h that describe them."""
+"""The sizes of a layer's buffers, in floats, and the structs of layer.h that describe them."""
 
 from metalrnn.backend.gpu.rnn.loops import Loop
-from metalrnn.backend.gpu.runtime import ceil_div, pack
-from metalrnn.backend.protocol import LayerSpec
+from metalrnn.backend.gpu.runtime import ceil_div, pack, round_up
+from metalrnn.backend.spec import LayerSpec
 
 ABSENT = -1  # the offset of an array that was not given
 
@@ -10,9 +10,14 @@ ABSENT = -1  # the offset of an array that was not given
 MAX_WINDOW = 2**26
 
 
+def slots_pitch(spec: LayerSpec) -> int:
+    """The slots of one direction's H units, in whole quads."""
+    return round_up(spec.cell.slots * spec.hidden_size, 4)
+
+
 def slots_width(spec: LayerSpec) -> int:
     """The slots of one step of one row."""
-    return spec.directions * 4 * spec.hidden_size
+    return spec.directions * slots_pitch(spec)
 
 
 def saved_width(spec: LayerSpec) -> int:
@@ -25,7 +30,7 @@ def grads_width(spec: LayerSpec, padded_P: int) -> int:
 
 
 def packed_size(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
-    return spec.directions * (5 if spec.proj_size else 4) * padded_H * padded_P
+    return spec.directions * (spec.cell.slots + bool(spec.proj_size)) * padded_H * padded_P
 
 
 def vectors_width(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
@@ -40,8 +45,10 @@ def packing_groups(spec: LayerSpec, loop: Loop, threads: int) -> int:
 
 
 def sizes_struct(spec: LayerSpec, T: int, B: int, loop: Loop) -> bytes:
-    layer = spec.input_size, spec.hidden_size, spec.output_size, spec.directions, spec.gates
-    return pack(T, B, *layer, int(spec.proj_size > 0), loop.padded_H, loop.padded_P)
+    layer = spec.input_size, spec.hidden_size, spec.output_size, spec.directions
+    cell = spec.cell.gates, spec.cell.split_gates, spec.cell.slots.bit_length() - 1
+    rest = slots_pitch(spec) // 4, int(spec.proj_size > 0), loop.padded_H, loop.padded_P
+    return pack(T, B, *layer, *cell, *rest)
 
 
 def planes_struct(spec: LayerSpec, T: int, B: int, training: bool) -> bytes:
@@ -54,5 +61,5 @@ def planes_struct(spec: LayerSpec, T: int, B: int, training: bool) -> bytes:
 
 def _plane_widths(spec: LayerSpec) -> tuple[int, int, int]:
     units = spec.directions * spec.hidden_size
-    c = units if spec.cell == "lstm" else 0
+    c = units * spec.cell.c_states
     return c, spec.directions * spec.output_size, units if spec.proj_size else 0

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from metalrnn.backend.parameters import layer_specs, named_shapes
-from metalrnn.backend.protocol import Cell, LayerSpec
+from metalrnn.backend import cells
+from metalrnn.backend.spec import LayerSpec, NetworkSpec
 
 Floats = NDArray[np.floating]
 
@@ -21,7 +21,7 @@ class Case(NamedTuple):
     layers: int = 1
     directions: int = 1
     shortest: int = 0  # if not 0, the rows' lengths fall evenly from T to this
-    cell: Cell = "lstm"
+    cell: str = "lstm"
     proj_size: int = 0
     dtype: str = "float32"
 
@@ -30,15 +30,16 @@ class Case(NamedTuple):
             return None
         return np.linspace(self.T, self.shortest, self.B).round().astype(np.int64)
 
-    def specs(self) -> list[LayerSpec]:
+    def network(self) -> NetworkSpec:
         sizes = self.I, self.H, self.proj_size, self.directions
-        return layer_specs(LayerSpec(self.cell, *sizes, True, np.dtype(self.dtype)), self.layers)
+        first = LayerSpec(cells.BY_NAME[self.cell], *sizes, True, np.dtype(self.dtype))
+        return NetworkSpec(first, self.layers)
 
     def flops(self, training: bool) -> int:
         """The arithmetic of the matrix products: a multiply and an add a weight and token."""
         lengths = self.lengths()
         tokens = self.T * self.B if lengths is None else int(lengths.sum())
-        shapes = named_shapes(self.specs()).values()
+        shapes = self.network().weight_shapes().values()
         weights = sum(shape[0] * shape[1] for shape in shapes if len(shape) == 2)
         return 2 * weights * tokens * (3 if training else 1)
 
@@ -90,10 +91,10 @@ def data(case: Case) -> Data:
         values: Floats = (2 * rng.random(shape, np.float32) - 1) * limit
         return values.astype(case.dtype, copy=False)
 
-    shapes = named_shapes(case.specs())
+    shapes = case.network().weight_shapes()
     weights = {name: uniform(*shape, limit=case.H**-0.5) for name, shape in shapes.items()}
     P = case.proj_size or case.H
-    widths = (P, case.H) if case.cell == "lstm" else (P,)
+    widths = case.network().first.state_sizes()
     return Data(
         weights,
         x=uniform(case.T, case.B, case.I),

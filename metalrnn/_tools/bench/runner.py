@@ -76,8 +76,8 @@ def peak_bytes(workload: Workload) -> int:
     )
     prepare(workload._replace(case=short))
     forget()
-    if ours := sys.modules.get("metalrnn.backend.cpu.results"):  # a peer's process has none
-        ours.release_kept()  # the call would use it without being charged
+    if ours := sys.modules.get("metalrnn.backend.cpu.memory"):  # a peer's process has none
+        ours.pool.trim(0)  # the call would use it without being charged
     prepared = build(workload)
     with prepared.settings():
         return prepared.peak_bytes(prepared.call)

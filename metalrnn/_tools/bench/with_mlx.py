@@ -8,7 +8,7 @@ import numpy as np
 
 from metalrnn._tools.bench.cases import Case, Floats, data
 from metalrnn._tools.bench.runner import PreparedCall
-from metalrnn.backend.parameters import parameter_name
+from metalrnn.backend.spec import parameter_name
 
 _TORCH_NAMES = {"Wx": "weight_ih", "Wh": "weight_hh", "bias": "bias_ih"}
 

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from metalrnn._tools.bench.cases import Case, Floats, data
 from metalrnn._tools.bench.runner import PreparedCall
 from metalrnn.backend.cpu.threads import get_num_threads
-from metalrnn.backend.parameters import parameter_name
+from metalrnn.backend.spec import parameter_name
 
 
 def recurrent(case: Case, device: str, training: bool) -> PreparedCall:

@@ -137,7 +137,7 @@ def _recurrent(
     rnn = _converted(rnn) if ours else rnn
     x, grad_y = sequence(given.x), rows(sequence(given.grad_y))
     states = tuple(torch.from_numpy(array).to(place) for array in given.state)
-    state = states if case.cell == "lstm" else states[0]
+    state = states if len(states) > 1 else states[0]
     wanted = {"x": rows(x).requires_grad_(training), **dict(rnn.named_parameters())}
     sources = list(wanted.values())
 
@@ -150,7 +150,7 @@ def _recurrent(
         if training:
             named = dict(zip(wanted, rest, strict=True)) | {"x": padded(rest[0])}
         else:
-            named = {"h": rest[0], "c": rest[1]} if case.cell == "lstm" else {"h": rest}
+            named = {"h": rest[0], "c": rest[1]} if len(states) > 1 else {"h": rest}
         return _on_host({"y": padded(rows(y)), **named})
 
     return PreparedCall(train if training else functools.partial(forward, rnn, x, state), results)
@@ -159,7 +159,7 @@ def _recurrent(
 def _network(case: Case) -> nn.Module:
     warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
     options: dict[str, Any] = {"proj_size": case.proj_size} if case.proj_size else {}
-    kind = nn.LSTM if case.cell == "lstm" else nn.GRU
+    kind: type[nn.RNNBase] = getattr(nn, case.cell.upper())
     rnn = kind(case.I, case.H, case.layers, bidirectional=case.directions == 2, **options)
     rnn.to(getattr(torch, case.dtype))
     rnn.load_state_dict({name: torch.from_numpy(w) for name, w in data(case).weights.items()})

@@ -30,17 +30,18 @@ from metalrnn.refimpl.tuned.drivers.shard import (
     copy,
     go_to,
     live_rows,
+    local_state,
     read_rows,
     saved_block,
-    weight_array,
+    weight_address,
     write_rows,
     zero,
+    zero_reset_locals,
     zero_reset_rows,
 )
 from metalrnn.refimpl.tuned.drivers.weight_gradients import add_chunk, is_trained
 from metalrnn.refimpl.tuned.jit import helper
-from metalrnn.refimpl.tuned.native import call, data
-from metalrnn.refimpl.tuned.vector.cell import SAVED
+from metalrnn.refimpl.tuned.native import call
 
 
 def backward(address: int) -> None:
@@ -59,7 +60,7 @@ def backward(address: int) -> None:
                 _gather(job, me, first, end, me.task)
             rows = _run_steps(job, me, first, end)
             tasks = 1 if job.method == BLAS else job.owners if job.ih.late else job.ih.panels
-            while next_task(job, me, tasks if job.grad_x else 0, 0):
+            while next_task(job, me, tasks if job.grad_x.address else 0, 0):
                 _input_gradient(job, me, me.task, (first, end), rows)
             add_chunk(job, me, rows, chunk, first == 0)
             end, chunk = first, chunk + 1
@@ -70,9 +71,12 @@ def backward(address: int) -> None:
 
 @helper
 def _start_shard(job: Job, me: Worker) -> None:
-    start, shard = (me.direction, 0), (0, me.rows)
-    read_rows(job, me, (me.shard + job.h, job.h_row), job.h_final, start, shard, job.P)
-    read_rows(job, me, (me.shard + job.memory, job.memory_row), job.c_final, start, shard, job.H)
+    start, all_rows = (me.direction, 0), (0, me.rows)
+    read_rows(job, me, (me.shard + job.h, job.h_row), job.h_final, start, all_rows, job.P)
+    read_rows(
+        job, me, local_state(job, me, 0, 0), job.c_final, start, all_rows, job.c_states * job.H
+    )
+    zero(job, local_state(job, me, job.c_states, 0), me.rows, job.reads_h * job.H)
     rows = me.rows * job.chunk_steps
     for matrix in (job.ih, job.hh, job.hr):
         # A column of ones makes the bias's gradient one more row of the weight's.
@@ -86,11 +90,12 @@ def _start_shard(job: Job, me: Worker) -> None:
 
 @helper
 def _store_state(job: Job, me: Worker) -> None:
-    grad_h, grad_memory = (me.shard + job.h, job.h_row), (me.shard + job.memory, job.memory_row)
-    if job.memory_is_h:
-        call(job.routines.add, grad_h, grad_memory, me.rows, job.H)
-    write_rows(job, me, grad_h, job.grad_h0, (me.direction, 0), (0, me.rows), job.P)
-    write_rows(job, me, grad_memory, job.grad_c0, (me.direction, 0), (0, me.rows), job.H)
+    start, rows = (me.direction, 0), (0, me.rows)
+    grad_h, grad_c = (me.shard + job.h, job.h_row), local_state(job, me, 0, 0)
+    if job.reads_h:
+        call(job.routines.add, grad_h, local_state(job, me, job.c_states, 0), me.rows, job.H)
+    write_rows(job, me, grad_h, job.grad_h0, start, rows, job.P)
+    write_rows(job, me, grad_c, job.grad_c0, start, rows, job.c_states * job.H)
 
 
 @helper
@@ -127,7 +132,7 @@ def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
 
 @helper
 def _recover_h(job: Job, me: Worker) -> None:
-    """Find the h that entered a step. Keeping it would take a sixth more memory."""
+    """Find the h that entered a step. Keeping it would take more memory."""
     h = _inputs(me, job.hh, me.chunk_row)
     before = me.t - 1 + 2 * me.direction
     carried = min(me.live, live_rows(job, me, before)) if me.step else 0
@@ -145,7 +150,7 @@ def _recover_output(job: Job, me: Worker, t: int, out: Rows, rows: int) -> None:
     for block in range(vectors_in(job, job.H)):
         unit = block * job.vector_size
         into, width = (out[0] + unit * job.itemsize, out[1]), min(job.vector_size, job.H - unit)
-        unused = (0, 0, 0, 0, 0, 0)  # memory, y and its order
+        unused = (0, 0, 0, 0, 0, 0, 0)  # the local state, y and its order
         call(job.routines.advance, saved_block(job, me, t, unit), into, unused, rows, width)
 
 
@@ -157,7 +162,7 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
     So one task carries the later step's gradient to a panel, and takes that panel through this one.
     """
     me.chunk_row = me.carries = later_rows = 0
-    last = first - 1 if first or job.grad_h0 else 0  # the last carry gives only grad_h0
+    last = first - 1 if first or job.grad_h0.address else 0  # the last carry gives only grad_h0
     for step in range(end - 1, last - 1, -1):
         go_to(job, me, step)
         if step < first:
@@ -168,7 +173,7 @@ def _run_steps(job: Job, me: Worker, first: int, end: int) -> int:
                     _carry_and_step(job, me, panel, later_rows)
         while next_task(job, me, job.hr.panels if me.live else 0, 0):
             _, unit, units = backward_panel(job, job.hr, me.direction, me.task)
-            tile = (me.tile, SAVED * job.vector_bytes)
+            tile = (me.tile, job.tile_row)
             rows = (me.chunk_row, me.chunk_row + me.live)
             _multiply_back(job, me, job.hr, me.task, tile, rows, NOTHING)
             _differentiate(job, me, unit, units, tile, (job.zeros, 0))
@@ -204,14 +209,18 @@ def _saved_ahead(job: Job, me: Worker, unit: int, units: int) -> Region:
         return NOTHING
     t = me.t + job.chunk_steps * (2 * me.direction - 1)
     address, row = saved_block(job, me, t, unit)
-    return address, me.live * row, job.B * SAVED * job.vector_bytes, vectors_in(job, units)
+    return (
+        address,
+        me.live * row,
+        job.B * job.saved_values * job.vector_bytes,
+        vectors_in(job, units),
+    )
 
 
 @helper
 def _differentiate(job: Job, me: Worker, first: int, units: int, grad_h: Rows, more: Rows) -> None:
     """Take some units back through the cell. The gradient of their output is `grad_h + more`."""
     size = job.itemsize
-    memory = me.shard + job.memory + first * size
     from_x, row = _grads(me, job.ih, me.chunk_row)
     from_h, _ = _grads(me, job.hh, me.chunk_row)
     for block in range(vectors_in(job, units)):
@@ -220,11 +229,11 @@ def _differentiate(job: Job, me: Worker, first: int, units: int, grad_h: Rows, m
             job.routines.differentiate,
             saved_block(job, me, me.t, first + u),
             (grad_h[0] + u * size, grad_h[1], more[0] + u * size, more[1]),
-            (memory + u * size, job.memory_row),
+            (local_state(job, me, 0, first + u), job.H * size),
             (from_x + (first + u) * size, from_h + (first + u) * size, row, job.H * size),
             (me.live, min(job.vector_size, units - u)),
         )
-    zero_reset_rows(job, me, me.t, (memory, job.memory_row), me.live, units)
+    zero_reset_locals(job, me, me.t, me.live, first, units)
 
 
 @helper
@@ -260,7 +269,7 @@ def _multiply_unpacked(job: Job, me: Worker, task: int, rows: int) -> Span:
     """A share of the columns of a chunk's grad_x, which it gives. It reads W_ih once, in order."""
     ih, size = job.ih, job.itemsize
     low, high = share(ih.panels, job.owners, task)
-    weights, row = data(weight_array(job, me.direction, ih.weight)), ih.depth * size
+    weights, row = weight_address(job, me.direction, ih.weight), ih.depth * size
     # The part of the next block to fetch with each panel.
     part = job.depth_block * row // max(high - low, 1)
     start, end = ih.depth, 0
@@ -286,14 +295,14 @@ def _input_gradient(job: Job, me: Worker, task: int, steps: Span, rows: int) -> 
     ih = job.ih
     if job.method == BLAS:
         out, column, columns = (me.shard + job.from_x, job.from_x_row), 0, ih.depth
-        weights = (data(weight_array(job, me.direction, ih.weight)), columns * job.itemsize)
+        weights = (weight_address(job, me.direction, ih.weight), columns * job.itemsize)
         shape = (rows, columns, ih.gates * job.H)
         multiply_by_blas(job, me, out, _grads(me, ih, 0), weights, shape, (False, False), False)
     elif ih.late:
         column, end = _multiply_unpacked(job, me, task, rows)
         out, columns = (me.shard + job.from_x + column * job.itemsize, job.from_x_row), end - column
     else:
-        out = (me.tile, SAVED * job.vector_bytes)
+        out = (me.tile, job.tile_row)
         _, column, columns = backward_panel(job, ih, me.direction, task)
         _multiply_back(job, me, ih, task, out, (0, rows), NOTHING)
 

@@ -32,15 +32,17 @@ from metalrnn.refimpl.tuned.drivers.shard import (
     copy,
     go_to,
     length,
+    local_state,
     read_rows,
     saved_block,
-    weight_array,
+    weight_address,
     write_rows,
+    zero,
+    zero_reset_locals,
     zero_reset_rows,
 )
 from metalrnn.refimpl.tuned.jit import helper
-from metalrnn.refimpl.tuned.native import call, data, stride
-from metalrnn.refimpl.tuned.vector.cell import SAVED
+from metalrnn.refimpl.tuned.native import call
 from metalrnn.refimpl.tuned.vector.matrix import LOW_ROWS, PANEL_VECTORS
 
 
@@ -61,8 +63,6 @@ def forward(address: int) -> None:
         close_shard(job, me)
         while next_task(job, me, 1, 0):
             _store_state(job, me)
-    if job.workers == 1 and not job.paired:  # a stream runs the same job again
-        job.flipped ^= job.T & 1
 
 
 @helper
@@ -74,14 +74,16 @@ def _h(job: Job, me: Worker, step: int) -> int:
 @helper
 def _load_state(job: Job, me: Worker) -> None:
     start, rows = (me.direction, 0), (0, me.rows)
-    h, memory = (_h(job, me, 0), job.h_row), (me.shard + job.memory, job.memory_row)
+    h = (_h(job, me, 0), job.h_row)
     read_rows(job, me, h, job.h0, start, rows, job.P)
-    read_rows(job, me, memory, job.h0 if job.memory_is_h else job.c0, start, rows, job.H)
+    read_rows(job, me, local_state(job, me, 0, 0), job.c0, start, rows, job.c_states * job.H)
+    if job.reads_h:
+        copy(job, local_state(job, me, job.c_states, 0), h, me.rows, job.H)
     if me.direction:  # a short row may join at any step
         copy(job, (_h(job, me, 1), job.h_row), h, me.rows, job.P)
     else:
         zero_reset_rows(job, me, 0, h, me.rows, job.P)
-        zero_reset_rows(job, me, 0, memory, me.rows, job.H)
+        zero_reset_locals(job, me, 0, me.rows, 0, job.H)
 
 
 @helper
@@ -90,8 +92,8 @@ def _store_state(job: Job, me: Worker) -> None:
     for r in range(me.rows):
         h = (_h(job, me, job.T if me.direction else length(job, me, r)), job.h_row)
         write_rows(job, me, h, job.h_final, start, (r, r + 1), job.P)
-    memory = (me.shard + job.memory, job.memory_row)
-    write_rows(job, me, memory, job.c_final, start, (0, me.rows), job.H)
+    c = local_state(job, me, 0, 0)
+    write_rows(job, me, c, job.c_final, start, (0, me.rows), job.c_states * job.H)
 
 
 @helper
@@ -111,7 +113,7 @@ def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
         if not me.live:
             continue
         # Every other step goes backwards, to start with the weights that are still in the cache.
-        backwards = (step & 1) ^ job.flipped
+        backwards = step & 1
         while next_panels(job, me, backwards):
             _multiply_blocks(job, me, chunk_rows)
             _update_blocks(job, me)
@@ -123,7 +125,7 @@ def _run_chunk(job: Job, me: Worker, first: int, end: int) -> None:
 
 @helper
 def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
-    """Bring a share of the chunk's steps of x together, and zero their padding in y."""
+    """Bring a share of the chunk's steps of x together, and zero their padding in the outputs."""
     low, high = share(end - first, job.owners, task)
     x, row = me.shard + job.ih.inputs, job.ih.inputs_row
     for index in range(high):
@@ -132,7 +134,21 @@ def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
             read_rows(job, me, (x, row), job.x, (me.t, 0), (0, me.live), job.ih.depth)
             start = (me.t, me.direction * job.P)
             write_rows(job, me, (0, 0), job.y, start, (me.live, me.rows), job.P)
+            if job.saved and me.live < me.rows:
+                _zero_saved_padding(job, me)
         x += me.live * row
+
+
+@helper
+def _zero_saved_padding(job: Job, me: Worker) -> None:
+    """The backward pass does not read it, but a hook that compresses saved arrays does."""
+    for unit in range(0, job.H, job.vector_size):
+        address, row = saved_block(job, me, me.t, unit)
+        values = job.saved_values * min(job.vector_size, job.H - unit)
+        zero(job, (address + me.live * row, row), me.rows - me.live, values)
+    if job.projected:
+        address, row = saved_block(job, me, me.t, job.H)
+        zero(job, (address + me.live * row, row), me.rows - me.live, job.P)
 
 
 @helper
@@ -140,9 +156,9 @@ def _multiply_inputs_by_blas(job: Job, me: Worker, rows: int) -> None:
     ih, columns = job.ih, job.ih.gates * job.H
     out = (me.shard + job.from_x, job.from_x_row)
     if ih.bias:
-        copy(job, out, (data(weight_array(job, me.direction, ih.bias)), 0), rows, columns)
+        copy(job, out, (weight_address(job, me.direction, ih.bias), 0), rows, columns)
     x = (me.shard + ih.inputs, ih.inputs_row)
-    weights = (data(weight_array(job, me.direction, ih.weight)), ih.depth * job.itemsize)
+    weights = (weight_address(job, me.direction, ih.weight), ih.depth * job.itemsize)
     shape = (rows, columns, ih.depth)
     multiply_by_blas(job, me, out, x, weights, shape, (False, True), ih.bias != 0)
 
@@ -150,8 +166,7 @@ def _multiply_inputs_by_blas(job: Job, me: Worker, rows: int) -> None:
 @helper
 def _tile(job: Job, me: Worker, block: int) -> Rows:
     """The worker's own room for one of its task's blocks."""
-    row = SAVED * job.vector_bytes
-    return me.tile + (block - me.low) * me.live * row, row
+    return me.tile + (block - me.low) * me.live * job.tile_row, job.tile_row
 
 
 @helper
@@ -159,7 +174,7 @@ def _multiply_blocks(job: Job, me: Worker, chunk_rows: int) -> None:
     """W_hh h + b_hh for the task's blocks. A chunk's first step also does its W_ih x + b_ih."""
     x, h = (me.shard + job.ih.inputs, job.ih.inputs_row), (_h(job, me, me.step), job.h_row)
     with_inputs = me.chunk_row == 0 and job.method != BLAS
-    block, way = (me.high - 1, -1) if (me.step & 1) ^ job.flipped else (me.low, 1)
+    block, way = (me.high - 1, -1) if me.step & 1 else (me.low, 1)
     while me.low <= block < me.high:
         panel, unit, _ = forward_panel(job, job.hh, me.direction, block)
         if with_inputs:
@@ -185,7 +200,7 @@ def _multiply_blocks(job: Job, me: Worker, chunk_rows: int) -> None:
 def _apply_paired(job: Job, me: Worker, block: int) -> None:
     bias, _, width = forward_panel(job, job.hh, me.direction, block)
     vectors, (row, distance) = vectors_in(job, job.hh.gates * width), strips(job, job.hh, width)
-    carried = me.shard + job.carried + block * PANEL_VECTORS * job.vector_bytes
+    carried = me.shard + job.carried + block * job.tile_row
     out = (_tile(job, me, block)[0], carried)
     addend = (carried if me.carries else bias, bias)
     h = (_h(job, me, me.step), _h(job, me, me.step + 1))
@@ -200,19 +215,18 @@ def _update_blocks(job: Job, me: Worker) -> None:
     """Take the task's blocks of units through the cell."""
     low, high = me.low, me.high
     size, first = job.itemsize, low * job.vector_size
-    memory = (me.shard + job.memory, job.memory_row)
     h = (_h(job, me, me.step + 1), job.h_row)
-    y = data(job.y) + me.t * stride(job.y, 0) + me.direction * job.P * size
+    y = job.y.address + me.t * job.y.plane + me.direction * job.P * size
     if job.projected:
         h = (me.shard + job.hr.inputs, job.hr.inputs_row)
-    order = (stride(job.y, 1), data(job.order) + 8 * me.first_rank, 8 * me.rank_step)
+    order = (job.y.row, job.order + 8 * me.first_rank, 8 * me.rank_step)
     from_x = me.shard + job.from_x + me.chunk_row * job.from_x_row
     for half in range(2):
         for block in range(low, high):
             unit, tile = block * job.vector_size, _tile(job, me, block)
             shape = (me.live, min(job.vector_size, job.H - unit))
             saved = saved_block(job, me, me.t, unit) if job.saved else tile
-            own = (memory[0] + unit * size, memory[1])
+            own = (local_state(job, me, 0, unit), job.H * size)
             if half == 0:
                 gate = size * (job.H if job.method == BLAS else shape[1])
                 inputs = (from_x + block * job.from_x_block, job.from_x_row, gate)
@@ -222,7 +236,7 @@ def _update_blocks(job: Job, me: Worker) -> None:
                 call(job.routines.advance, saved, out, own, output, order, shape)
 
     next_t, units = me.t + 1 - 2 * me.direction, min(high * job.vector_size, job.H) - first
-    zero_reset_rows(job, me, next_t, (memory[0] + first * size, memory[1]), me.live, units)
+    zero_reset_locals(job, me, next_t, me.live, first, units)
     if not job.projected:
         zero_reset_rows(job, me, next_t, (h[0] + first * size, h[1]), me.live, units)
 
@@ -237,7 +251,7 @@ def _unpacked(job: Job, me: Worker, block: int) -> Region:
     """A block's rows of W_ih, for each gate."""
     row = job.ih.depth * job.itemsize
     size = job.vector_size * row
-    weights = data(weight_array(job, me.direction, job.ih.weight))
+    weights = weight_address(job, me.direction, job.ih.weight)
     return weights + block * size, size, job.H * row, job.ih.gates
 
 
@@ -295,8 +309,8 @@ def _apply_in_place(
     job: Job, me: Worker, matrix: Matrix, unit: int, width: int, out: Rows, left: Rows, rows: int
 ) -> None:
     size, depth = job.itemsize, matrix.depth
-    weights = data(weight_array(job, me.direction, matrix.weight))
-    biases = data(weight_array(job, me.direction, matrix.bias))
+    weights = weight_address(job, me.direction, matrix.weight)
+    biases = weight_address(job, me.direction, matrix.bias)
     for gate in range(matrix.gates):
         u = 0
         while u < width:

@@ -1,14 +1,15 @@
-"""The record that tells the drivers what to do, and each thread's own.
+"""The record that tells the drivers how to run one pass of one layer, and each thread's own.
 
-A job lies at the start of its call's scratch memory. Its rows are sorted by length, longest first,
-so those that are still running are a prefix; a row's place in that order is its rank. A *shard* is
-one direction of a share of the rows. Shards do not depend on each other. A *chunk* is a few steps
-of a shard, whose time-independent products are done together.
+A job lies at the start of its workspace. Its rows are sorted by length, longest first, so those
+that are still running are a prefix; a row's position in that order is its *rank*. A *shard* is one
+direction of a share of the rows. Shards do not depend on each other. A *chunk* is a few steps of a
+shard, whose time-independent products are done together. The *local* state is the part that each
+hidden unit keeps to itself: its states besides h, and then h too if the cell reads it.
 
 Sizes are in elements. Offsets and strides (`_row`, `_panel`) are in bytes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from metalrnn.refimpl.tuned.native import record_at, record_dtype
 
@@ -19,10 +20,20 @@ PACKED, IN_PLACE, BLAS = range(3)
 
 
 @dataclass
+class Array:
+    """One of the caller's arrays of three axes. `resets` has the first two."""
+
+    address: int = 0  # 0 if it was not given
+    plane: int = 0
+    row: int = 0
+    element: int = 0
+
+
+@dataclass
 class Matrix:
     """One weight matrix, (gates * units, depth), and the buffers that go with it."""
 
-    weight: int = 0  # its place among a direction's five weights
+    weight: int = 0  # its index among a direction's five weights
     bias: int = 0  # likewise; 0 if it has none
     gates: int = 0
     units: int = 0
@@ -70,7 +81,9 @@ class Job:
     P: int
     directions: int
     projected: int
-    memory_is_h: int  # the GRU has no c
+    c_states: int  # these three are the `Cell`'s
+    reads_h: int
+    saved_values: int
     ih: Matrix
     hh: Matrix
     hr: Matrix
@@ -95,20 +108,19 @@ class Job:
     finishes_sums: int = 0  # whether a shard's last chunk writes the weights' gradients itself
     shares: int = 0  # of the rows
     workers: int = 0
-    owners: int = 0  # workers that a shard's tasks are dealt to
+    owners: int = 0  # workers that a shard's tasks are dealt to; others can only steal
     shard_workers: int = 0  # workers that may join a shard
     groups: int = 0  # of the panels of W_hh, which a step takes in turn
     group_size: int = 0  # in panels; the last may have fewer
     step_tasks: int = 0  # in each group
     paired: int = 0  # whether each shard has one row, and takes W_hh as in `_paired.py`
-    flipped: int = 0  # whether the first step takes its blocks of units backwards
 
     # From the start of the job.
     counter: int = 0  # numbers the workers, or the tasks of a stage that has no shards
-    cancelled: int = 0  # once set, each worker leaves after the task in hand
     queues: int = 0
     queue_bytes: int = 0
     worker_records: int = 0  # each is followed by the worker's tile and panel
+    tile_row: int = 0  # room for a block's gates, for its saved values, or for a panel's results
     tile_bytes: int = 0
     worker_bytes: int = 0
     shards: int = 0
@@ -118,8 +130,8 @@ class Job:
     # From the start of a shard.
     h: int = 0  # forward (2, rows, P): read one, write the other. Backward (rows, P): its gradient
     h_row: int = 0
-    memory: int = 0  # (rows, H), or its gradient
-    memory_row: int = 0
+    local: int = 0  # (rows, c_states + reads_h, H), or its gradient
+    local_row: int = 0
     carried: int = 0  # if paired: the next step's product with W_hh, so far
     from_x: int = 0  # (blocks, chunk rows, gates, width): W_ih x + b_ih. Backward: grad_x
     from_x_block: int = 0
@@ -129,25 +141,27 @@ class Job:
     sums_bytes: int = 0  # of all three matrices, which follow each other
     totals: int = 0  # how far each total is from its sum
 
-    # The rest changes with each call. Arrays are given by their `id`, and None by 0.
+    # The rest is the call's own. These are addresses, and 0 for what is absent.
     T: int = 0
-    base: int = 0  # the job's own address
-    packed: int = 0  # the address of the packed weights
+    base: int = 0  # of the job itself
+    cancelled: int = 0  # of a flag. Once it is set, each worker leaves after its current task
+    packed: int = 0  # of the packed weights
     order: int = 0  # (B,) int64: the row that has each rank
     lengths: int = 0  # (B,) int64, by rank
-    resets: int = 0
-    x: int = 0
-    h0: int = 0
-    c0: int = 0
     saved: int = 0
-    y: int = 0  # these three are their gradients in the backward pass
-    h_final: int = 0
-    c_final: int = 0
-    grad_x: int = 0
-    reverse_grad_x: int = 0  # the second direction's share of it
-    grad_h0: int = 0
-    grad_c0: int = 0
-    # There follow (directions, 5) weights, and in the backward pass their gradients alike.
+    resets: Array = field(default_factory=Array)
+    x: Array = field(default_factory=Array)
+    h0: Array = field(default_factory=Array)
+    c0: Array = field(default_factory=Array)
+    y: Array = field(default_factory=Array)  # these three are their gradients in the backward pass
+    h_final: Array = field(default_factory=Array)
+    c_final: Array = field(default_factory=Array)
+    grad_x: Array = field(default_factory=Array)
+    reverse_grad_x: Array = field(default_factory=Array)  # the second direction's share of it
+    grad_h0: Array = field(default_factory=Array)
+    grad_c0: Array = field(default_factory=Array)
+    # There follow the addresses of (directions, 5) weights, and in the backward pass those of their
+    # gradients.
 
 
 @dataclass
@@ -155,7 +169,7 @@ class Worker:
     """What one thread knows as it goes through a job."""
 
     number: int
-    tile: int  # the address of its own (rows, SAVED vectors)
+    tile: int  # the address of its own (rows, `Job.tile_row`)
     panel: int  # the address of its own room for packed weights
     visited: int  # shards
 
@@ -166,7 +180,7 @@ class Worker:
     rank_step: int
     rows: int
 
-    # Its place in the shard's queue.
+    # Its position in the shard's queue.
     queue: int  # an address
     owner: int
     task: int

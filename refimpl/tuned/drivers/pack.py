@@ -2,9 +2,9 @@
 
 from metalrnn.refimpl.tuned.drivers.job import IN_PLACE, Job, Matrix, job_at
 from metalrnn.refimpl.tuned.drivers.schedule import next_number, share
-from metalrnn.refimpl.tuned.drivers.shard import Rows, copy, weight_array, zero
+from metalrnn.refimpl.tuned.drivers.shard import Rows, copy, weight_address, zero
 from metalrnn.refimpl.tuned.jit import helper
-from metalrnn.refimpl.tuned.native import call, data
+from metalrnn.refimpl.tuned.native import call
 from metalrnn.refimpl.tuned.vector.matrix import PANEL_VECTORS
 
 _ROWS_A_TASK = 64
@@ -35,7 +35,7 @@ def backward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tupl
     column = first * job.vector_size
     columns = min(end * job.vector_size, matrix.depth) - column
     if job.method == IN_PLACE and end * job.vector_size <= matrix.depth:  # no tile reads past it
-        weights = data(weight_array(job, direction, matrix.weight))
+        weights = weight_address(job, direction, matrix.weight)
         return (weights + column * job.itemsize, matrix.depth * job.itemsize), column, columns
     offset = matrix.packed + first * job.vector_bytes * matrix.gates * matrix.units
     address = job.packed + direction * job.packed_bytes + offset
@@ -46,7 +46,7 @@ def backward_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> tupl
 def strips(job: Job, matrix: Matrix, width: int) -> tuple[int, int]:
     """In a forward panel of `width` units: the bytes of a strip's row, and between two strips.
 
-    After its bias, a full panel of an LSTM is cut into strips that a tile can read in order.
+    After its bias, a full panel of four gates is cut into strips that a tile can read in order.
     """
     strip = job.tile_vectors * job.vector_bytes
     if matrix.gates == PANEL_VECTORS and width == job.vector_size:
@@ -79,12 +79,12 @@ def transpose_into_panel(
     # Garbage in the padding could be denormal, and so slow.
     padded_rows = 1 + depth if matrix.gates * width < vectors * job.vector_size else 1
     zero(job, (address, row), padded_rows, vectors * job.vector_size)
-    weights = data(weight_array(job, direction, matrix.weight))
+    weights = weight_address(job, direction, matrix.weight)
     strip_row, distance = strips(job, matrix, width)
     for gate in range(matrix.gates):
         first, column = gate * matrix.units + unit, gate * width * size
         if matrix.bias:
-            bias = data(weight_array(job, direction, matrix.bias))
+            bias = weight_address(job, direction, matrix.bias)
             copy(job, (address + column, 0), (bias + first * size, 0), 1, width)
         source = (weights + first * depth * size, depth * size)
         out = address + row + column // strip_row * distance + column % strip_row
@@ -109,7 +109,7 @@ def pack_backward(address: int) -> None:
 def _copy_into_panels(job: Job, matrix: Matrix, direction: int, first: int) -> None:
     rows = min(_ROWS_A_TASK, matrix.gates * matrix.units - first)
     source_row = matrix.depth * job.itemsize
-    source = data(weight_array(job, direction, matrix.weight)) + first * source_row
+    source = weight_address(job, direction, matrix.weight) + first * source_row
     for panel in range(matrix.panels):
         (address, row), column, columns = backward_panel(job, matrix, direction, panel)
         if columns % job.vector_size or job.method != IN_PLACE:

@@ -39,7 +39,7 @@ def next_panels(job: Job, me: Worker, backwards: int) -> bool:
 
 @helper
 def _next_whole_group(job: Job, me: Worker, backwards: int) -> bool:
-    """With nobody to meet, all of a step's groups are one task."""
+    """With no other thread to wait for, all of a step's groups are one task."""
     if me.holds_step and me.groups_done + 1 < job.groups:
         me.groups_done += 1
     else:
@@ -50,7 +50,7 @@ def _next_whole_group(job: Job, me: Worker, backwards: int) -> bool:
 
 @helper
 def group_panels(job: Job, me: Worker, backwards: int) -> Span:
-    """Those of the group in hand. A step that is not paired is one group."""
+    """The panels of the current group. A step that is not paired is one group."""
     first = (job.groups - 1 - me.groups_done if backwards else me.groups_done) * job.group_size
     return first, min(first + job.group_size, job.hh.panels)
 
@@ -64,7 +64,7 @@ def multiply_paired(
     left: Pair,  # (H,). The next step's is read only for the groups that this step has taken
     right: tuple[int, int, int],  # (H, vectors): its address, its row and its strip
     vectors: int,
-    group: Span,  # the units in hand
+    group: Span,  # the current group's units
 ) -> None:
     """Finish this step's addend + left @ right, and begin the next one's."""
     (first, end), (address, row, strip), size = group, right, job.itemsize

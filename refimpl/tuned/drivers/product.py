@@ -80,12 +80,14 @@ def _multiply_block(
 def multiply_low(
     job: Job, out: Rows, addend: Rows, left: Rows, right: Rows, right_strip: int, shape: Shape
 ) -> None:
-    """`multiply` for at most `LOW_ROWS` rows. One tile spans the whole panel."""
+    """`multiply` for at most `LOW_ROWS` rows. One tile spans up to `PANEL_VECTORS` vectors."""
     rows, vectors, depth = shape
-    if rows:
-        call(
-            _tile(job, rows, vectors), out, addend, left, right, right_strip, depth, 1, job.zeros, 0
-        )
+    v = 0
+    while rows and v < vectors:
+        tile, at = _tile(job, rows, min(vectors - v, PANEL_VECTORS)), v * job.vector_bytes
+        operands = (out[0] + at, out[1]), (addend[0] + at, addend[1]), left
+        call(tile, operands, (right[0] + at, right[1], right_strip), depth, 1, job.zeros, 0)
+        v += PANEL_VECTORS
 
 
 @helper

@@ -1,13 +1,14 @@
 """Hands a job's tasks to whichever threads turn up.
 
-A shard is a series of phases, each a fixed list of tasks. Every worker in the shard runs the same
-loops, and at each phase asks `next_task` until it says that the phase is over. A worker takes its
-own owner's tasks first, which keeps the same weights in its cache, and then other owners'. It waits
-for tasks to be done, never for threads to arrive: a slow or absent thread holds nobody up, and one
-that comes late runs through the finished phases and joins in. Who does a task changes no bit.
+A shard is a series of phases, each a fixed list of tasks that is dealt out to some owners. Every
+worker in the shard runs the same loops, and at each phase asks `next_task` until it says that the
+phase is over. A worker takes the tasks that it owns first, which keeps the same weights in its
+cache, and then steals. It waits for tasks to be done, never for threads to arrive: a slow or absent
+thread holds nobody up, and one that comes late runs through the finished phases and joins in. The
+results do not depend on which thread does a task.
 
-A queue is a line each for the workers who joined, the tasks done, and each owner's next task. Tasks
-are numbered on from phase to phase, so nothing is ever reset.
+A queue has a cache line each for the workers who joined, the tasks done, and each owner's next
+task. Tasks are numbered on from phase to phase, so nothing is ever reset.
 """
 
 from metalrnn.refimpl.tuned.drivers.job import LINE, Job, Worker, worker_at
@@ -27,7 +28,7 @@ yield_core = libc("sched_yield")
 
 @helper
 def cancelled(job: Job) -> bool:
-    return atomic_load(job.base + job.cancelled) != 0
+    return atomic_load(job.cancelled) != 0
 
 
 @helper
@@ -53,7 +54,7 @@ def new_worker(job: Job, number: int) -> Worker:
 
 @helper
 def join_shard(job: Job, me: Worker) -> bool:
-    """Move to the next shard that has a free arrival, if there is one."""
+    """Move to the next shard that has room for another worker, if there is one."""
     shards = job.directions * job.shares
     while me.visited < shards:
         shard = (me.number * shards // job.workers + me.visited) % shards

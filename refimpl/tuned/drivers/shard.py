@@ -1,9 +1,8 @@
 """A shard's rows: which of them take a step, and where they lie in the caller's arrays."""
 
-from metalrnn.refimpl.tuned.drivers.job import JOB_BYTES, Job, Worker
+from metalrnn.refimpl.tuned.drivers.job import JOB_BYTES, Array, Job, Worker
 from metalrnn.refimpl.tuned.jit import helper
-from metalrnn.refimpl.tuned.native import call, data, load, load_byte, stride
-from metalrnn.refimpl.tuned.vector.cell import SAVED
+from metalrnn.refimpl.tuned.native import call, load, load_byte
 
 # A matrix's address, and the bytes from one row to the next.
 Rows = tuple[int, int]
@@ -13,14 +12,14 @@ Span = tuple[int, int]
 
 @helper
 def _batch_row(job: Job, me: Worker, r: int) -> int:
-    return load(data(job.order) + 8 * (me.first_rank + r * me.rank_step))
+    return load(job.order + 8 * (me.first_rank + r * me.rank_step))
 
 
 @helper
 def length(job: Job, me: Worker, r: int) -> int:
     if not job.lengths:
         return job.T
-    return load(data(job.lengths) + 8 * (me.first_rank + r * me.rank_step))
+    return load(job.lengths + 8 * (me.first_rank + r * me.rank_step))
 
 
 @helper
@@ -69,32 +68,45 @@ def _is_reset(job: Job, me: Worker, r: int, t: int) -> bool:
     reset = t + me.direction
     if t < 0 or reset >= length(job, me, r):
         return False
-    step = data(job.resets) + reset * stride(job.resets, 0)
-    return load_byte(step + _batch_row(job, me, r) * stride(job.resets, 1)) != 0
+    step = job.resets.address + reset * job.resets.plane
+    return load_byte(step + _batch_row(job, me, r) * job.resets.row) != 0
 
 
 @helper
 def zero_reset_rows(job: Job, me: Worker, t: int, state: Rows, rows: int, columns: int) -> None:
-    if job.resets:
+    if job.resets.address:
         for r in range(rows):
             if _is_reset(job, me, r, t):
                 zero(job, (state[0] + r * state[1], 0), 1, columns)
 
 
 @helper
+def local_state(job: Job, me: Worker, part: int, unit: int) -> Rows:
+    """One part of the shard's local state, from a unit on."""
+    return me.shard + job.local + (part * job.H + unit) * job.itemsize, job.local_row
+
+
+@helper
+def zero_reset_locals(job: Job, me: Worker, t: int, rows: int, unit: int, units: int) -> None:
+    if job.resets.address:
+        for part in range(job.c_states + job.reads_h):
+            zero_reset_rows(job, me, t, local_state(job, me, part, unit), rows, units)
+
+
+@helper
 def read_rows(
-    job: Job, me: Worker, out: Rows, array: int, start: tuple[int, int], rows: Span, columns: int
+    job: Job, me: Worker, out: Rows, array: Array, start: tuple[int, int], rows: Span, columns: int
 ) -> None:
     """out[r] = array[index, b, column:], from `start` (index, column), for the shard's `rows`.
 
-    The array has any strides, and gives zeros if it is None.
+    The array has any strides, and gives zeros if it is absent.
     """
     (index, column), (r, end) = start, rows
-    if not array:
+    if not array.address:
         zero(job, (out[0] + r * out[1], out[1]), end - r, columns)
         return
-    row, step = stride(array, 1), stride(array, 2)
-    origin = data(array) + index * stride(array, 0) + column * step
+    row, step = array.row, array.element
+    origin = array.address + index * array.plane + column * step
     run = 1 if job.lengths else end - r  # rows that are not sorted lie evenly
     while r < end:
         source = (origin + _batch_row(job, me, r) * row, row, step)
@@ -104,14 +116,20 @@ def read_rows(
 
 @helper
 def write_rows(
-    job: Job, me: Worker, source: Rows, array: int, start: tuple[int, int], rows: Span, columns: int
+    job: Job,
+    me: Worker,
+    source: Rows,
+    array: Array,
+    start: tuple[int, int],
+    rows: Span,
+    columns: int,
 ) -> None:
-    """The reverse of `read_rows`, into a contiguous array or None. A `source` at 0 gives zeros."""
-    if not array:
+    """The reverse of `read_rows`, into a contiguous array, if any. A `source` at 0 gives zeros."""
+    if not array.address:
         return
     (index, column), (r, end) = start, rows
-    row = stride(array, 1)
-    origin = data(array) + index * stride(array, 0) + column * job.itemsize
+    row = array.row
+    origin = array.address + index * array.plane + column * job.itemsize
     run = 1 if job.lengths else end - r
     while r < end:
         out = (origin + _batch_row(job, me, r) * row, row)
@@ -136,21 +154,21 @@ def zero(job: Job, out: Rows, rows: int, columns: int) -> None:
 def saved_block(job: Job, me: Worker, t: int, unit: int) -> Rows:
     """The shard's rows of what step t keeps for the block of units that starts at `unit`.
 
-    A step and direction keep (B, SAVED, width) for each block in turn, by rank, and then the
+    A step and direction keep (B, values, width) for each block in turn, by rank, and then the
     projected h (B, P) if there is one, which is found at `unit` H.
     """
-    size = SAVED * min(job.vector_size, job.H - unit) if unit < job.H else job.P
-    width = SAVED * job.H + job.projected * job.P
-    start = ((t * job.directions + me.direction) * width + SAVED * unit) * job.B
-    address = data(job.saved) + (start + me.first_rank * size) * job.itemsize
+    size = job.saved_values * min(job.vector_size, job.H - unit) if unit < job.H else job.P
+    width = job.saved_values * job.H + job.projected * job.P
+    start = ((t * job.directions + me.direction) * width + job.saved_values * unit) * job.B
+    address = job.saved + (start + me.first_rank * size) * job.itemsize
     return address, me.rank_step * size * job.itemsize
 
 
 @helper
-def weight_array(job: Job, direction: int, index: int) -> int:
+def weight_address(job: Job, direction: int, index: int) -> int:
     return load(job.base + JOB_BYTES + 8 * (5 * direction + index))
 
 
 @helper
-def gradient_array(job: Job, direction: int, index: int) -> int:
-    return weight_array(job, job.directions + direction, index)
+def gradient_address(job: Job, direction: int, index: int) -> int:
+    return weight_address(job, job.directions + direction, index)

@@ -10,9 +10,9 @@ from metalrnn.refimpl.tuned.drivers.job import BLAS, Job, Matrix, Worker, job_at
 from metalrnn.refimpl.tuned.drivers.pack import vectors_in
 from metalrnn.refimpl.tuned.drivers.product import multiply, multiply_by_blas, region
 from metalrnn.refimpl.tuned.drivers.schedule import next_number, next_task, share
-from metalrnn.refimpl.tuned.drivers.shard import copy, gradient_array
+from metalrnn.refimpl.tuned.drivers.shard import copy, gradient_address
 from metalrnn.refimpl.tuned.jit import helper
-from metalrnn.refimpl.tuned.native import call, data
+from metalrnn.refimpl.tuned.native import call
 from metalrnn.refimpl.tuned.vector.matrix import PANEL_VECTORS, TILE_ROWS
 
 _ELEMENTS_A_TASK = 1 << 15
@@ -21,14 +21,14 @@ _ELEMENTS_A_TASK = 1 << 15
 @helper
 def is_trained(job: Job, matrix: Matrix, direction: int) -> bool:
     """Whether the caller wants this weight's gradient. A layer without the weight wants none."""
-    return gradient_array(job, direction, matrix.weight) != 0
+    return gradient_address(job, direction, matrix.weight) != 0
 
 
 @helper
 def _wanted_rows(job: Job, matrix: Matrix, direction: int) -> tuple[int, int]:
     """The columns of the gradient that the caller wants from `sums`. The last is the bias's."""
     weight = is_trained(job, matrix, direction)
-    bias = matrix.bias != 0 and gradient_array(job, direction, matrix.bias) != 0
+    bias = matrix.bias != 0 and gradient_address(job, direction, matrix.bias) != 0
     return matrix.direct if weight else matrix.depth, matrix.depth + bias
 
 
@@ -101,7 +101,7 @@ def _write_directly(job: Job, me: Worker, matrix: Matrix, rows: int) -> None:
     call(job.routines.transpose, grads, source, rows, height)
 
     row = matrix.depth * size
-    start = data(gradient_array(job, me.direction, matrix.weight)) + first * row
+    start = gradient_address(job, me.direction, matrix.weight) + first * row
     for column in range(0, matrix.direct, width):
         out = (start + column * size, row)
         inputs = (me.shard + matrix.inputs + column * size, matrix.inputs_row)
@@ -139,11 +139,11 @@ def finish_gradients(address: int) -> None:
                 task = next_number(job)
             earlier += panels
 
-    count = job.T * job.B * job.ih.depth if job.reverse_grad_x else 0
+    count = job.T * job.B * job.ih.depth if job.reverse_grad_x.address else 0
     while (task - earlier) * _ELEMENTS_A_TASK < count:
         first = (task - earlier) * _ELEMENTS_A_TASK
-        out = data(job.grad_x) + first * job.itemsize
-        reverse = data(job.reverse_grad_x) + first * job.itemsize
+        out = job.grad_x.address + first * job.itemsize
+        reverse = job.reverse_grad_x.address + first * job.itemsize
         call(job.routines.add, out, 0, reverse, 0, 1, min(_ELEMENTS_A_TASK, count - first))
         task = next_number(job)
 
@@ -161,8 +161,8 @@ def _finish_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> None:
         addend = (wanted[0] + other * job.shard_bytes, row)
         call(job.routines.add, wanted, addend, high - low, columns)
     if low < depth:
-        out = data(gradient_array(job, direction, matrix.weight)) + (first * depth + low) * size
+        out = gradient_address(job, direction, matrix.weight) + (first * depth + low) * size
         call(job.routines.transpose, out, depth * size, wanted, depth - low, columns)
     if high > depth:
-        out = data(gradient_array(job, direction, matrix.bias)) + first * size
+        out = gradient_address(job, direction, matrix.bias) + first * size
         copy(job, (out, 0), (wanted[0] + (depth - low) * row, 0), 1, columns)

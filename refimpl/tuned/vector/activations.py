@@ -10,12 +10,14 @@ from metalrnn.refimpl.tuned.vector.code import Vector
 
 
 def sigmoid(x: Vector) -> Vector:
-    power, fraction, slope = _exponential(x, -1)
+    """Exactly 0 where exp(-x) overflows. Anything more would let a huge input into a gradient."""
+    overflow = 88.7 if x.code.itemsize == 4 else 709.7  # where `power` is infinity
+    power, fraction, slope = _exponential(_clamped(x, -overflow, 40), -1)
     return 1 / (power * (fraction * slope + 1) + 1)
 
 
 def tanh(x: Vector) -> Vector:
-    power, fraction, slope = _exponential(x, 2)
+    power, fraction, slope = _exponential(_clamped(x, -20, 20), 2)  # past 20, it rounds to 1
     less_one = power * fraction * slope + (power - 1)  # exp(2x) - 1, without cancellation near 0
     return less_one / (less_one + 2)
 
@@ -25,14 +27,15 @@ def flushed(x: Vector) -> Vector:
     return x.replaced(abs(x).compare("<", 1e-30 if x.code.itemsize == 4 else 1e-280), 0)
 
 
+def _clamped(x: Vector, low: float, high: float) -> Vector:
+    x = x.replaced(x.compare(">", high), high)
+    return x.replaced(x.compare("<", low), low)
+
+
 def _exponential(x: Vector, scale: float) -> tuple[Vector, Vector, Vector]:
     """The parts of exp(scale * x) = power * (1 + fraction * slope). `power` is a power of two."""
     code, builder = x.code, x.code.builder
-    limit, mantissa, bias, degree = (40, 23, 127, 4) if code.itemsize == 4 else (80, 52, 1023, 10)
-    bound = limit / abs(scale)  # past it both activations are flat
-    x = x.replaced(x.compare(">", bound), bound)
-    x = x.replaced(x.compare("<", -bound), -bound)
-
+    mantissa, bias, degree = (23, 127, 4) if code.itemsize == 4 else (52, 1023, 10)
     # Adding this rounds to a whole number, and leaves that power's exponent field in the low bits.
     rounder = 1.5 * 2**mantissa + bias
     factor = scale / math.log(2)

@@ -8,7 +8,7 @@ from metalrnn.refimpl.tuned.vector.code import Code, Int, Routine, Sum, Target, 
 
 TILE_ROWS = 6
 LOW_ROWS = 2  # with no more, a tile has the registers to span a panel
-PANEL_VECTORS = 4  # the width of a panel of packed weights: a vector for each gate of an LSTM
+PANEL_VECTORS = 4  # the width of a panel of packed weights. A forward panel has a vector a gate
 CACHE_LINE = 64
 _ROWS_AT_ONCE = 4  # of `dots`: hides the latency of an FMA, and reads the weights nearly in order
 

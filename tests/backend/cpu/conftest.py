@@ -5,7 +5,7 @@ from metalrnn.backend.cpu import threads
 
 
 @pytest.fixture(autouse=True)
-def default_thread_count():
+def default_thread_count(spoiled_scratch):
     yield
     mr.set_num_threads(None)
 

@@ -4,15 +4,6 @@ import subprocess
 import sys
 import textwrap
 
-from metalrnn.backend.cpu import memory
-
-
-def spoil_scratch():
-    """Leave NaN where the next call will work."""
-    block = memory.take_scratch(1 << 22)
-    block.array[: 1 << 22] = 255
-    memory.return_scratch(block)
-
 
 def python(script):
     """Run a script in a new process, and give what it prints."""

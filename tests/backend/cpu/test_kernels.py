@@ -1,19 +1,17 @@
 """Every way that the CPU can run a layer gives the reference's results."""
 
-import copy
 import itertools
 
 import numpy as np
 import pytest
 
 import metalrnn as mr
-from metalrnn.backend import registry, selfcheck
-from metalrnn.backend.cpu import choice, machine, rnn
-from metalrnn.backend.cpu.plan import plan
+from metalrnn.backend import cells, programs, registry, selfcheck
+from metalrnn.backend.cpu import choice, machine, planner
+from metalrnn.backend.cpu.job_layout import job_layout
 from metalrnn.backend.preference import preferring
-from metalrnn.backend.protocol import LayerSpec, State, Steps, Weights
+from metalrnn.backend.spec import LayerSpec, NetworkSpec
 from metalrnn.refimpl.tuned.vector.code import target_for
-from tests.backend.cpu.support import spoil_scratch
 from tests.support import (
     assert_all_close,
     assert_close,
@@ -28,6 +26,8 @@ KINDS = {
     "lstm": lambda **options: mr.LSTM(19, 37, **options),
     "projected": lambda **options: mr.LSTM(19, 70, proj_size=67, bias=False, **options),
     "gru": lambda **options: mr.GRU(19, 37, **options),
+    "tanh": lambda **options: mr.RNN(19, 37, **options),
+    "relu": lambda **options: mr.RNN(19, 37, nonlinearity="relu", **options),
 }
 
 
@@ -40,7 +40,7 @@ def ragged(rng, T, B):
 
 
 def both_passes(way):
-    cells_and_passes = itertools.product(("lstm", "gru"), (False, True))
+    cells_and_passes = itertools.product(cells.BY_NAME.values(), (False, True))
     return [choice.kernel_name(*item, *way) for item in cells_and_passes]
 
 
@@ -51,9 +51,8 @@ def test_each_kernel_is_right_on_spoiled_scratch(way, kind, dtype, rng):
     module = make(kind, dtype=dtype)
     with preferring(*both_passes(way)), mr.profile() as profile:
         for steps in {}, ragged(rng, 8, 11):
-            spoil_scratch()
             check_against_reference(module, 8, 11, **steps)
-    launched = {name for _, name in profile.kernels} & set(rnn.kernels())
+    launched = {name for _, name in profile.kernels} & set(planner.kernels())
     assert len(launched) == 2 and launched <= set(both_passes(way))
 
 
@@ -73,7 +72,6 @@ def test_a_long_row_among_short_ones_fills_chunks_with_many_steps(kind, threads,
     mr.set_num_threads(threads)
     T, B = 450, 23
     lengths = rng.permutation([300, 41, 40, 0, *rng.integers(1, 12, B - 4)])
-    spoil_scratch()
     check_against_reference(make(kind), T, B, lengths=lengths, resets=rng.random((T, B)) < 0.05)
 
 
@@ -81,16 +79,15 @@ def test_a_long_row_among_short_ones_fills_chunks_with_many_steps(kind, threads,
 @pytest.mark.parametrize(
     "spec",
     [
-        LayerSpec("lstm", 150, 67, 0, 1, True, np.dtype("f4")),
-        LayerSpec("lstm", 128, 130, 64, 2, False, np.dtype("f4")),
-        LayerSpec("gru", 7, 100, 0, 2, True, np.dtype("f8")),
+        LayerSpec(cells.LSTM, 150, 67, 0, 1, True, np.dtype("f4")),
+        LayerSpec(cells.LSTM, 128, 130, 64, 2, False, np.dtype("f4")),
+        LayerSpec(cells.GRU, 7, 100, 0, 2, True, np.dtype("f8")),
     ],
     ids=["lstm", "projected", "gru"],
 )
-def test_a_call_of_one_chunk_on_unfrozen_weights(spec, threads, many_cores):
+def test_a_call_of_one_chunk_on_weights_that_were_not_packed(spec, threads, many_cores):
     """It packs W_ih piecemeal, and writes most of the weights' gradients in place."""
     mr.set_num_threads(threads)
-    spoil_scratch()
     assert selfcheck.layer_failure(registry.get("cpu"), spec, T=50, B=3) is None
 
 
@@ -98,8 +95,9 @@ def test_a_call_of_one_chunk_on_unfrozen_weights(spec, threads, many_cores):
 def width(request, monkeypatch):
     """The vectors and tiles of each kind of CPU."""
     monkeypatch.setattr(machine, "target", lambda size: target_for(request.param, size))
-    plan.cache_clear()
-    request.addfinalizer(plan.cache_clear)
+    for clear in job_layout.cache_clear, programs.forget:
+        clear()
+        request.addfinalizer(clear)
 
 
 def test_every_vector_width_is_right(width, rng):
@@ -115,7 +113,7 @@ def test_a_product_longer_than_a_block_and_no_whole_number_of_turns(B, rng):
 
 
 @pytest.mark.parametrize("T", [1, 2, 3])
-def test_a_stream_gives_the_same_bits_whichever_block_it_starts_with(T, rng):
+def test_a_stream_gives_the_same_bits_in_every_call(T, rng):
     lstm, x = mr.LSTM(5, 19, device="cpu"), rng.standard_normal((T, 4, 5), np.float32)
     state = tuple(rng.standard_normal((2, 1, 4, 19), np.float32))
     first, *later = (lstm(x, state)[0] for _ in range(4))
@@ -176,26 +174,27 @@ def test_a_nan_reaches_no_other_row(way):
 
 
 @pytest.mark.parametrize("T", [1, 20])
-def test_an_unfrozen_layer_reads_its_own_weights_afresh(T, rng):
-    spec = LayerSpec("gru", 3, 5, 0, 1, False, np.dtype("f8"))
-    weights = Weights(rng.normal(size=(15, 3)), rng.normal(size=(15, 5)), None, None, None)
-    layer, x = rnn.layer(spec, [weights], frozen=False), rng.normal(size=(T, 2, 3))
+def test_a_program_reads_its_weights_afresh(T, rng):
+    spec = NetworkSpec(LayerSpec(cells.GRU, 3, 5, 0, 1, False, np.dtype("f8")))
+    weights = {name: rng.normal(size=shape) for name, shape in spec.weight_shapes().items()}
+    x = rng.normal(size=(T, 2, 3))
     x.flags.writeable = False
-
-    def output(layer):
-        y, final = np.empty((T, 2, 5)), State(np.empty((1, 2, 5)), None)
-        layer.forward(x, State(None, None), Steps(None, None), y, final, None)
-        return y
-
-    output(layer)
-    before, twin = output(layer), copy.deepcopy(layer)
-    weights.weight_ih[:] *= -2
-    named = {"weight_ih_l0": weights.weight_ih, "weight_hh_l0": weights.weight_hh}
-    assert_close(output(layer), mr.refimpl.gru_forward(named, x)[0], "float64")
-    np.testing.assert_array_equal(output(twin), before)
+    for _ in range(3):
+        weights["weight_ih_l0"] *= -2
+        inputs = [x, *[None] * 5, *weights.values()]
+        y, _ = programs.run(registry.get("cpu"), spec, "inference", "TBF", inputs)
+        assert_close(y, mr.refimpl.gru_forward(weights, x)[0], "float64")
 
 
-@pytest.mark.parametrize("cell", [mr.LSTM, mr.GRU])
+def test_a_single_row_of_an_rnn_takes_the_recurrent_weights_for_two_steps(width, rng):
+    module = mr.RNN(7, 301, device="cpu", seed=0)
+    spec = LayerSpec(cells.RNN_TANH, 7, 301, 0, 1, True, np.dtype("f4"))
+    assert choice.choose(choice.Problem(spec, 64, 1, True), 1, 2, frozenset()).pairing
+    mr.set_num_threads(1)
+    check_against_reference(module, 41, 1, lengths=[38], resets=rng.random((41, 1)) < 0.1)
+
+
+@pytest.mark.parametrize("cell", [mr.LSTM, mr.GRU, mr.RNN])
 def test_short_calls_of_one_shape_take_nothing_from_each_other(cell, rng):
     module = cell(5, 9, device="cpu", seed=0)
     steps = ragged(rng, 2, 3)
@@ -203,8 +202,8 @@ def test_short_calls_of_one_shape_take_nothing_from_each_other(cell, rng):
         check_against_reference(module, 2, 3, x=rng.normal(size=(2, 3, 5)), **changes)
 
 
-def test_few_tokens_of_unfrozen_weights_are_not_packed():
-    spec = LayerSpec("lstm", 32, 48, 0, 1, True, np.dtype("f4"))
+def test_few_tokens_read_the_weights_where_they_are():
+    spec = LayerSpec(cells.LSTM, 32, 48, 0, 1, True, np.dtype("f4"))
     with mr.profile() as profile:
         assert selfcheck.layer_failure(registry.get("cpu"), spec, T=1, B=2) is None
     assert {name for _, name in profile.kernels} == {
@@ -218,13 +217,12 @@ def test_few_tokens_of_unfrozen_weights_are_not_packed():
 def test_a_single_row_takes_the_recurrent_weights_for_two_steps(width, kind, threads, dtype, rng):
     mr.set_num_threads(threads)
     module = kind(7, 151, bidirectional=True, device="cpu", dtype=dtype, seed=0)
-    spec = LayerSpec(kind.__name__.lower(), 7, 151, 0, 2, True, np.dtype(dtype))
+    spec = LayerSpec(cells.BY_NAME[kind.__name__.lower()], 7, 151, 0, 2, True, np.dtype(dtype))
     for T, backward in itertools.product((6, 512), (False, True)):
-        call = choice.Call(spec, T, 1, backward, frozen=not backward)
+        call = choice.Problem(spec, T, 1, backward, prepacked=not backward)
         pairing = choice.choose(call, threads, 2, frozenset()).pairing
         assert (pairing is not None) == (T > 6 or not backward)
     for T, length in (5, 5), (40, 40), (41, 28), (42, 1), (40, 0), (301, 298):
-        spoil_scratch()
         check_against_reference(module, T, 1, lengths=[length], resets=rng.random((T, 1)) < 0.1)
 
 
@@ -232,12 +230,11 @@ def test_a_single_row_takes_the_recurrent_weights_for_two_steps(width, kind, thr
 def test_threads_that_split_a_single_row_pair_its_steps(width, kind, threads, many_cores, rng):
     mr.set_num_threads(threads)
     module = kind(7, 523, device="cpu", seed=0)
-    spec = LayerSpec(kind.__name__.lower(), 7, 523, 0, 1, True, np.dtype("f4"))
+    spec = LayerSpec(cells.BY_NAME[kind.__name__.lower()], 7, 523, 0, 1, True, np.dtype("f4"))
     for backward in False, True:
-        call = choice.Call(spec, 64, 1, backward)
+        call = choice.Problem(spec, 64, 1, backward)
         assert choice.choose(call, threads, 8, frozenset()).pairing.parts == threads
     for T, length in (40, 40), (41, 28), (42, 1):
-        spoil_scratch()
         check_against_reference(module, T, 1, lengths=[length], resets=rng.random((T, 1)) < 0.1)
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import metalrnn as mr
-from metalrnn.backend.cpu import memory, results
+from metalrnn.backend.cpu import memory
 from tests.backend.cpu.support import python
 from tests.support import check_against_reference
 
@@ -15,39 +15,34 @@ from tests.support import check_against_reference
 def test_running_out_of_memory_is_a_memory_error_and_the_library_works_on(monkeypatch):
     module = mr.LSTM(24, 160, device="cpu", seed=0)
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "_spare", type(memory._spare)())
+        memory.pool.trim(0)
         patch.setattr(memory.memory, "PHYSICAL_BYTES", 200_000)  # enough for the results alone
         with pytest.raises(MemoryError, match="scratch"):
             module(np.ones((2, 64, 24), np.float32))
     check_against_reference(module, 2, 64)
 
 
-@pytest.mark.parametrize("size", [results.POOLED_BYTES + 1000, 5 << 20, 33 << 20])
+@pytest.mark.parametrize("size", [memory.POOLED_BYTES + 1000, 5 << 20, 33 << 20])
 def test_an_array_is_reused_only_once_its_last_view_is_gone(size):
-    first = results.result_bytes(size)
+    first = memory.result_bytes(size)
     address, view = first.ctypes.data, first[5::4096]
     assert (first.size, address % 128) == (size, 0)
     view[:] = 7
     del first
-    second = results.result_bytes(size)
+    second = memory.result_bytes(size)
     second[5::4096] = 8
     assert (view == 7).all()
     del view
     in_its_place = np.ones(size, np.uint8)  # where malloc would put it, had it been freed
-    assert results.result_bytes(size - 100).ctypes.data == address != in_its_place.ctypes.data
+    assert memory.result_bytes(size - 100).ctypes.data == address != in_its_place.ctypes.data
 
 
-def test_large_arrays_are_let_go_when_the_shapes_change():
-    for size in 33 << 20, 66 << 20:
-        results.result_bytes(size)
-    assert [array.size for array in results._dropped] == [66 << 20]
-
-
-def test_dropped_arrays_of_many_sizes_keep_64_mb_at_most(rng):
-    results._pool.trim(0)
+def test_dropped_arrays_of_many_sizes_keep_no_more_than_the_pools_limit(rng, monkeypatch):
+    memory.pool.trim(0)
+    monkeypatch.setattr(memory.pool, "limit", 64 << 20)
     tracemalloc.start()
     try:
-        arrays = [results.result_bytes(int(2**power)) for power in rng.uniform(20, 24, 100)]
+        arrays = [memory.result_bytes(int(2**power)) for power in rng.uniform(20, 24, 100)]
         in_use = tracemalloc.get_traced_memory()[0]
         del arrays
         assert 32 << 20 < tracemalloc.get_traced_memory()[0] < 65 << 20 < in_use / 2
@@ -57,20 +52,20 @@ def test_dropped_arrays_of_many_sizes_keep_64_mb_at_most(rng):
 
 def test_a_child_forked_while_a_thread_holds_the_pool_can_use_it():
     assert python("""
-        from metalrnn.backend.cpu import results
-        thread = threading.Thread(target=results._pool._lock.acquire)
+        from metalrnn.backend.cpu import memory
+        thread = threading.Thread(target=memory.pool._lock.acquire)
         thread.start()
         thread.join()
         if (child := os.fork()) == 0:
             signal.alarm(20)
-            os._exit(results.result_bytes(1 << 20).size != 1 << 20)
+            os._exit(memory.result_bytes(1 << 20).size != 1 << 20)
         print(os.waitpid(child, 0)[1])
     """) == ["0"]
 
 
 def peak_floats(call):
     call()
-    results.release_kept()
+    memory.pool.trim(0)
     tracemalloc.start()
     try:
         call()

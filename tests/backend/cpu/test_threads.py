@@ -1,5 +1,6 @@
 """The CPU device stays right and usable with many callers, forks and signals."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -11,8 +12,8 @@ import psutil
 import pytest
 
 import metalrnn as mr
-from metalrnn.backend.cpu import thread_pool as pool
-from metalrnn.backend.cpu import threads
+from metalrnn.backend.cpu import thread_pool, threads
+from metalrnn.backend.cpu.device import CpuDevice
 from metalrnn.backend.preference import preferring
 from tests.backend.cpu.support import python
 from tests.support import assert_same_bits, check_against_reference, random_case, run
@@ -59,14 +60,18 @@ def test_bits_do_not_depend_on_which_threads_turn_up(
     monkeypatch.setattr(threads, "cores", lambda: 1)
     assert_same_bits(run(module, **case), want)
 
-    def one_after_another(entry, address, workers, oversubscribed):
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+    def one_after_another(entry, address, workers, _):
         """The first does it all, and the others come when it is over."""
+        launched.append(workers)
         for _ in range(workers):
-            entry.ctypes(address)
+            ctypes.CFUNCTYPE(None, ctypes.c_int64)(entry)(address)
 
+    launched, function = [], ctypes.cast(one_after_another, ctypes.c_void_p).value
     monkeypatch.setattr(threads, "cores", lambda: 8)
-    monkeypatch.setattr(pool, "run", one_after_another)
+    monkeypatch.setattr(thread_pool, "launch", lambda team, workers: (function, workers, 0))
     assert_same_bits(run(module, **case), want)
+    assert launched
 
 
 @pytest.mark.parametrize("split", ["rows", "units"])
@@ -106,9 +111,9 @@ def test_idle_threads_sleep(module):
 
 
 def test_a_call_takes_no_more_threads_than_there_are_cores(module, monkeypatch):
-    asked, real = [], pool.run
+    asked, real = [], thread_pool.launch
     monkeypatch.setattr(threads, "cores", lambda: 3)
-    monkeypatch.setattr(pool, "run", lambda *args: (asked.append(args[2]), real(*args)))
+    monkeypatch.setattr(thread_pool, "launch", lambda *args: asked.append(args[1]) or real(*args))
     mr.set_num_threads(64)
     check_against_reference(module, *SPLIT_BY_ROWS)
     assert set(asked) == {3}
@@ -141,14 +146,19 @@ def test_a_host_librarys_count_and_threads_are_used(module, many_cores, monkeypa
 
     case = random_case(module, *SPLIT_BY_ROWS)
     want = run(module, **case)
+
+    def run_on(team):
+        module._caller.home = CpuDevice(team)
+        module._caller._host_form.cache_clear()
+        return run(module, **case)
+
     with mr.profile() as profile:
-        threads.HostTeam(lambda: 1, None).call(run, module, **case)
+        run_on(threads.HostTeam(lambda: 1, None))
     assert splits(profile) == {"serial"}
 
-    team = threads.HostTeam(lambda: 2, torch._C.__file__)
     if "ATen parallel backend: OpenMP" in torch.__config__.parallel_info():
-        monkeypatch.setattr(pool, "_own", None)
-    assert_same_bits(team.call(run, module, **case), want)
+        monkeypatch.setattr(thread_pool, "_own", None)
+    assert_same_bits(run_on(threads.HostTeam(lambda: 2, torch._C.__file__)), want)
 
 
 def test_a_forked_child_runs_on_threads_of_its_own():
@@ -194,19 +204,19 @@ def test_ctrl_c_stops_a_long_call_and_the_library_works_on():
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce RLIMIT_AS")
 @pytest.mark.parametrize(
     "needs_a_thread",
-    ["rnn.LONG_SECONDS = 0", "mr.set_num_threads(2); threads.cores = lambda: 2"],
+    ["device.LONG_SECONDS = 0", "mr.set_num_threads(2); threads.cores = lambda: 2"],
     ids=["long call", "pool"],
 )
 def test_a_call_with_no_memory_for_another_thread_does_not_hang(needs_a_thread):
     assert python(f"""
         import contextlib, psutil, resource
-        from metalrnn.backend.cpu import rnn, threads
-        from metalrnn.backend.cpu import thread_pool as pool
+        from metalrnn.backend.cpu import device, threads
+        from metalrnn.backend.cpu import thread_pool
         mr.set_num_threads(1)
         {needs_a_thread}
         lstm, x = mr.LSTM(24, 160, device="cpu"), np.ones((4, 8, 24), "f4")
         want = [lstm(x)[0] for _ in range(4)][-1]
-        pool._after_fork()  # it has no threads again
+        thread_pool._after_fork()  # it has no threads again
         threading.Thread().start()  # leaves a stack, so the next one starts and only then fails
         time.sleep(0.2)
         signal.alarm(20)

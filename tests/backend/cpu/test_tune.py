@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import metalrnn as mr
+from metalrnn.backend import programs
 from metalrnn.backend.cpu import choice, tune
-from metalrnn.backend.cpu.plan import plan
+from metalrnn.backend.cpu.job_layout import job_layout
 from metalrnn.backend.preference import preferred
 from metalrnn.backend.resources import tuning
 from tests.support import check_against_reference
@@ -24,7 +25,8 @@ def store(tmp_path, monkeypatch):
 
 def forget():
     choice.tuned.cache_clear()
-    plan.cache_clear()
+    job_layout.cache_clear()
+    programs.forget()
 
 
 def uses_blas(T, B, dtype="float32"):

@@ -9,19 +9,18 @@ from click.testing import CliRunner
 import metalrnn as mr
 from metalrnn import shaders
 from metalrnn._tools.cli import main
-from metalrnn.backend import registry, selfcheck
+from metalrnn.backend import cells, registry, selfcheck
 from metalrnn.backend.gpu import dispatch
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.gemm import FLOAT32
 from metalrnn.backend.gpu.rnn import loops
-from metalrnn.backend.gpu.rnn.gradients import Wanted
 from metalrnn.backend.gpu.tune import Tuner
-from metalrnn.backend.protocol import LayerSpec
+from metalrnn.backend.launchers.base import LAUNCH_RANGE
 from metalrnn.backend.resources import tuning
-from tests.support import random_case
+from metalrnn.backend.spec import LayerSpec, NetworkSpec
+from tests.support import planned, random_case
 
-SMALL = LayerSpec("lstm", 7, 21, 0, 2, True, FLOAT32)
-EVERYTHING = Wanted(True, (True, True, True, True, False) * 2)
+SMALL = LayerSpec(cells.LSTM, 7, 21, 0, 2, True, FLOAT32)
 
 
 @pytest.fixture
@@ -46,18 +45,15 @@ def spoil(monkeypatch):
     return replace
 
 
+def launches_of(device, spec, mode, T, B):
+    return [c.work.launches for c in planned(device, NetworkSpec(spec), mode, T, B).commands]
+
+
 def forward_loop(device, spec=SMALL, T=5, B=3):
-    return device.recurrent.plans.forward(spec, T, B, True).windows[0].loop.shader
+    return launches_of(device, spec, "training", T, B)[1].shader
 
 
-def planned_jobs(device, spec, T, B):
-    forward = device.recurrent.plans.forward(spec, T, B, True)
-    backward = device.recurrent.plans.backward(spec, T, B, EVERYTHING)
-    jobs = [job for window in forward.windows for job in (window.inputs, window.loop)]
-    return jobs, [backward.loop, *backward.gradients.products]
-
-
-@pytest.mark.parametrize("kind", [mr.LSTM, mr.GRU])
+@pytest.mark.parametrize("kind", [mr.LSTM, mr.GRU, mr.RNN])
 @pytest.mark.parametrize("T", [1, 37])
 def test_two_bidirectional_layers_take_few_launches_from_the_first_call(kind, T):
     module = kind(5, 12, num_layers=2, dropout=0.5, bidirectional=True, device="emulator")
@@ -75,8 +71,9 @@ def test_costly_launches_keep_the_time_loop_in_one(new_device, H, T, B):
     spec = SMALL._replace(input_size=2 * H, hidden_size=H)
     device = new_device()
     device.chooser._passes = lambda *_: True  # only the plans are wanted
-    for planned in planned_jobs(device, spec, T, B):
-        assert [job.launches for job in planned] == [1, 1]
+    for mode, commands in ("training", 2), ("backward", 4):
+        counts = [len(list(own.each)) for own in launches_of(device, spec, mode, T, B)]
+        assert counts == [1] * commands
 
 
 def test_cheap_launches_bring_in_the_per_step_kernel(new_device):
@@ -89,18 +86,18 @@ def test_cheap_launches_bring_in_the_per_step_kernel(new_device):
 
 def test_a_long_sequence_is_cut_into_short_launches(new_device):
     spec, T = SMALL._replace(hidden_size=512, directions=1), 100_000
-    device = new_device()
-    loop = device.recurrent.plans.forward(spec, T, 1, True).windows[0].loop
-    weight_bytes = 4 * 4 * 512 * 512
-    assert (
-        loop.trips.step * weight_bytes / 41e9 < 1.01 * dispatch.MAX_LAUNCH_SECONDS
-    )  # an M1's core
-    assert loop.launches < T / 100
+    _, loop = launches_of(new_device(), spec, "training", T, 1)
+    ranges = [LAUNCH_RANGE.unpack_from(params) for _, params in loop.each]
+    step_seconds = 4 * 4 * 512 * 512 / 41e9  # an M1's core reads the weights
+    longest = max(last - first for _, first, last in ranges)
+    assert longest * step_seconds < 1.01 * dispatch.MAX_LAUNCH_SECONDS
+    assert len(ranges) < T / 100
 
 
 def test_inference_scratch_stops_growing_with_the_sequence(new_device):
-    spec, plans = SMALL._replace(hidden_size=300), new_device().recurrent.plans
-    assert plans.forward(spec, 1_000_000, 1, False).slots_bytes <= 2**28
+    spec = NetworkSpec(SMALL._replace(hidden_size=300, directions=1))
+    program = planned(new_device(), spec, "inference", 1_000_000, 1)
+    assert max(program.sizes[program.outputs[-1].buffer + 1 :]) <= 2**28
 
 
 @pytest.mark.parametrize(
@@ -119,7 +116,7 @@ def test_a_broken_variant_is_never_chosen(new_device, spoil, old, new, cause):
 
 
 def test_tuning_changes_the_choice_in_this_process_and_the_next(new_device):
-    device, slow = new_device(), loops.shaders("forward", "lstm")[1]
+    device, slow = new_device(), loops.shaders("forward", cells.LSTM)[1]
     assert forward_loop(device) != slow
     device.chooser.retune({loops.problem("forward", SMALL, 3): slow.name})
     assert forward_loop(device) == forward_loop(new_device()) == slow
@@ -133,7 +130,7 @@ def test_tuning_changes_the_choice_in_this_process_and_the_next(new_device):
     ],
 )
 def test_a_bad_store_is_ignored_with_a_warning(new_device, tmp_path, damage, message):
-    untuned, slow = forward_loop(new_device()), loops.shaders("forward", "lstm")[1]
+    untuned, slow = forward_loop(new_device()), loops.shaders("forward", cells.LSTM)[1]
     new_device().chooser.retune({loops.problem("forward", SMALL, 3): slow.name})
     (store,) = tmp_path.iterdir()
     store.write_text(damage(store.read_text()))
@@ -151,7 +148,9 @@ def test_tuning_leaves_out_a_variant_that_disagrees_with_the_reference(new_devic
     spoil("loops/resident.h", "v.y", "v.x")
     tuner = Tuner(new_device())
     problem = next(p for p in tuner.problems() if p.name == "forward lstm H<=32 B*D<=1")
-    problem = problem._replace(shaders=[problem.shaders[0], loops.shaders("forward", "lstm")[0]])
+    problem = problem._replace(
+        shaders=[problem.shaders[0], loops.shaders("forward", cells.LSTM)[0]]
+    )
     with warnings.catch_warnings(action="ignore"):
         timing = tuner.time(problem)
     assert list(timing.seconds) == [timing.winner] == [problem.shaders[1].name]

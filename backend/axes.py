@@ -1,0 +1,39 @@
+"""The caller's axes, as in `Signature.axes`, and the three that kernels take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from metalrnn.backend.layout import Layout
+from metalrnn.backend.spec import NetworkSpec
+
+
+def steps_and_rows(axes: str, shape: Sequence[Any]) -> tuple[Any, Any]:
+    """T and B of a sequence. An axis that is absent counts as 1."""
+    time, batch = axes.find("T"), axes.find("B")
+    return shape[time] if time >= 0 else 1, shape[batch] if batch >= 0 else 1
+
+
+def of_state(axes: str) -> str:
+    """A state has its layers and directions where a time-major sequence has T."""
+    return axes.replace("BT", "TB")
+
+
+def state_shapes(network: NetworkSpec, axes: str, B: Any) -> list[tuple[Any, ...]]:
+    """The caller's shapes of h, and of c if there is one."""
+    sizes = {"T": network.num_layers * network.first.directions, "B": B}
+    leading = [sizes[axis] for axis in of_state(axes)[:-1]]
+    return [(*leading, size) for size in network.first.state_sizes()]
+
+
+def time_major(axes: str, layout: Layout) -> Layout:
+    """A caller's array as (T, B, F), or as (T, B) if it has no features."""
+    found = dict(zip(axes, zip(layout.shape, layout.strides, strict=True), strict=False))
+    shape, strides = zip(
+        *[found.get(a, (1, 0)) for a in "TBF" if a != "F" or a in found], strict=True
+    )
+    return Layout(shape, strides, layout.offset)
+
+
+def as_given(axes: str, layout: Layout) -> Layout:
+    """The reverse of `time_major`."""
+    return layout.permuted(["TBF".index(axis) for axis in axes])

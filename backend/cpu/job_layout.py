@@ -1,0 +1,268 @@
+"""Turns a pass's sizes into a job: where its buffers lie in its workspace, and its drivers."""
+
+import functools
+import math
+from array import array
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from metalrnn.backend.cpu import machine
+from metalrnn.backend.cpu.choice import (
+    CACHE_BYTES,
+    Choice,
+    Pairing,
+    Problem,
+    choose,
+    weight_count,
+)
+from metalrnn.backend.spec import LayerSpec, Weights
+from metalrnn.refimpl.tuned.drivers.backward import backward
+from metalrnn.refimpl.tuned.drivers.forward import forward
+from metalrnn.refimpl.tuned.drivers.job import BLAS, IN_PLACE, JOB_BYTES, LINE, PACKED, Job, Matrix
+from metalrnn.refimpl.tuned.drivers.pack import pack_backward, pack_forward
+from metalrnn.refimpl.tuned.drivers.schedule import WORKER_RECORD_BYTES
+from metalrnn.refimpl.tuned.drivers.weight_gradients import finish_gradients
+from metalrnn.refimpl.tuned.native import record_dtype
+from metalrnn.refimpl.tuned.vector.matrix import CACHE_LINE, PANEL_VECTORS
+
+_HEAD_WORDS = record_dtype(Job).fields["T"][1] // 8  # type: ignore[index]
+_METHODS = {"packed": PACKED, "in_place": IN_PLACE, "blas": BLAS}
+_PAGE = 4096  # separates threads' memory: a core fetches ahead as far as the end of a page
+_BLOCK_BYTES = 64 << 10  # of a panel. Shorter blocks cost more in starting and ending their tiles
+_TASK_ROWS = 48  # rows times blocks of units
+_PLAIN_CHUNKS = 64  # the most that are added one after another, if the call is short enough
+
+
+class JobLayout(NamedTuple):
+    kernel: str
+    head: bytes  # the `Job`, up to the fields that are a call's own
+    counters: range  # the bytes of the workspace that each driver needs at zero
+    workspace_bytes: int
+    packed: int  # where in the workspace the packed weights go, unless they are prepacked
+    packed_bytes: int
+    drivers: tuple[Callable[[int], None], ...]
+    workers: int
+    seconds: float  # roughly, on one core
+
+
+class Space:
+    """Hands out aligned offsets."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> int:
+        start = self.size
+        self.size += _up(size, LINE) * LINE
+        return start
+
+
+def _up(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+@functools.lru_cache(maxsize=512)
+def job_layout(problem: Problem, threads: int, cores: int, preferred: frozenset[str]) -> JobLayout:
+    choice = choose(problem, threads, cores, preferred)
+    job = _new_job(problem, choice)
+    rows = _up(problem.B, job.shares)
+    shard, packed = Space(), Space()
+    if problem.backward:
+        _lay_out_backward(job, problem, choice.pairing, rows, shard, packed)
+    else:
+        _lay_out_forward(job, choice.pairing, rows, shard, packed)
+    job.shard_bytes, job.packed_bytes = shard.size + _PAGE, packed.size
+
+    space, shards = Space(), job.directions * job.shares
+    space.take(JOB_BYTES + 8 * 2 * job.directions * len(Weights._fields))
+    job.counter = space.take(8)
+    job.queue_bytes = (2 + job.owners) * LINE
+    job.queues = space.take(shards * job.queue_bytes)
+    counters = range(job.counter, space.size)
+    tile_rows = rows * (
+        job.chunk_steps if problem.backward else _up(job.group_size, job.step_tasks)
+    )
+    job.tile_bytes = _up(tile_rows * job.tile_row, LINE) * LINE
+    panel_bytes = _up(job.ih.late * job.ih.panel_bytes, LINE) * LINE
+    job.worker_bytes = WORKER_RECORD_BYTES + job.tile_bytes + panel_bytes + _PAGE
+    job.worker_records = space.take(job.workers * job.worker_bytes)
+    job.shards = space.take(shards * job.shard_bytes)
+
+    drivers = _drivers(job, problem)
+    packs = drivers[0] in (pack_forward, pack_backward)
+    packed_bytes = job.directions * job.packed_bytes
+    packed_start = space.take(packed_bytes if packs else 0)
+    head = array("q", islice(_words(job), _HEAD_WORDS)).tobytes()
+    sizes = space.size, packed_start, packed_bytes
+    return JobLayout(choice.kernel, head, counters, *sizes, drivers, job.workers, problem.seconds)
+
+
+def _drivers(job: Job, problem: Problem) -> tuple[Callable[[int], None], ...]:
+    in_place = job.method == IN_PLACE
+    if not problem.backward:
+        return (forward,) if in_place or problem.prepacked else (pack_forward, forward)
+    # A tile reads whole vectors, so a last panel that ends inside one is always packed.
+    ragged = any(matrix.depth % job.vector_size for matrix in (job.ih, job.hh, job.hr))
+    drivers = [backward] if in_place and not ragged else [pack_backward, backward]
+    if not job.finishes_sums or (problem.grad_x and job.directions == 2):
+        drivers.append(finish_gradients)
+    return tuple(drivers)
+
+
+def _words(record: Any) -> Iterator[int]:
+    for value in vars(record).values():
+        if isinstance(value, int):
+            yield value
+        else:
+            yield from _words(value)
+
+
+def _new_job(problem: Problem, choice: Choice) -> Job:
+    spec, target = problem.spec, machine.target(problem.spec.dtype.itemsize)
+    owners = _up(choice.workers, spec.directions * choice.shares)
+    ih, hh, hr = _matrices(spec)
+    used_once = choice.shares == 1 and choice.chunk_steps == problem.T and not problem.prepacked
+    ih.late = used_once and choice.method == "packed"
+    zeros, one = machine.constants(spec.dtype)
+    return Job(
+        B=problem.B,
+        H=spec.hidden_size,
+        P=spec.output_size,
+        directions=spec.directions,
+        projected=spec.proj_size > 0,
+        c_states=spec.cell.c_states,
+        reads_h=spec.cell.reads_h,
+        saved_values=spec.cell.saved,
+        tile_row=max(spec.cell.gates, spec.cell.saved, PANEL_VECTORS) * target.vector_bytes,
+        ih=ih,
+        hh=hh,
+        hr=hr,
+        routines=machine.routines(spec.cell, target),
+        itemsize=target.itemsize,
+        vector_bytes=target.vector_bytes,
+        vector_size=target.lanes,
+        tile_vectors=target.tile_vectors,
+        unroll=target.unroll,
+        grain=target.tile_vectors if target.tile_vectors < PANEL_VECTORS else 1,
+        zeros=zeros,
+        one=one,
+        method=_METHODS[choice.method],
+        out_of_cache=weight_count(spec) * target.itemsize > owners * CACHE_BYTES,
+        depth_block=_BLOCK_BYTES // (PANEL_VECTORS * target.vector_bytes),
+        chunk_steps=choice.chunk_steps,
+        shares=choice.shares,
+        workers=choice.workers,
+        owners=owners,
+        shard_workers=choice.shard_workers,
+        paired=choice.pairing is not None,
+    )
+
+
+def _matrices(spec: LayerSpec) -> tuple[Matrix, Matrix, Matrix]:
+    index, H = Weights._fields.index, spec.hidden_size
+    return (
+        Matrix(
+            index("weight_ih"), index("bias_ih") * spec.bias, spec.cell.gates, H, spec.input_size
+        ),
+        Matrix(
+            index("weight_hh"), index("bias_hh") * spec.bias, spec.cell.gates, H, spec.output_size
+        ),
+        Matrix(index("weight_hr"), 0, 1, spec.proj_size, H if spec.proj_size else 0),
+    )
+
+
+def _row(job: Job, size: int) -> int:
+    """An odd number of whole cache lines, so that a column does not crowd into a few cache sets."""
+    return (_up(size * job.itemsize, CACHE_LINE) | 1) * CACHE_LINE
+
+
+def _lay_out_forward(
+    job: Job, pairing: Pairing | None, rows: int, shard: Space, packed: Space
+) -> None:
+    for matrix in job.ih, job.hh, job.hr:
+        vectors = PANEL_VECTORS if matrix is job.hr else matrix.gates
+        matrix.panel_units = vectors * job.vector_size // matrix.gates
+        matrix.panels = _up(matrix.units, matrix.panel_units)
+        matrix.panel_bytes = (1 + matrix.depth) * vectors * job.vector_bytes
+        matrix.packed = packed.take(0 if matrix.late else matrix.panels * matrix.panel_bytes)
+    # A task's results fit in the first-level cache. Two for each owner leave one to steal.
+    tasks = max(
+        _up(job.hh.panels * rows, _TASK_ROWS * job.owners), 2 if job.shard_workers > 1 else 1
+    )
+    _divide_step(job, pairing, tasks * job.owners)
+    job.carried = shard.take(job.paired * job.hh.panels * job.tile_row)
+
+    tokens, gates = rows * job.chunk_steps, job.ih.gates
+    job.h_row, job.local_row = _row(job, job.P), _row(job, (job.c_states + job.reads_h) * job.H)
+    job.h, job.local = shard.take(2 * rows * job.h_row), shard.take(rows * job.local_row)
+    job.ih.inputs_row, job.hr.inputs_row = _row(job, job.ih.depth), _row(job, job.H)
+    job.ih.inputs = shard.take(tokens * job.ih.inputs_row)
+    job.hr.inputs = shard.take(job.projected * rows * job.hr.inputs_row)
+    if job.method == BLAS:
+        job.from_x_row, job.from_x_block = _row(job, gates * job.H), job.vector_bytes
+        job.from_x = shard.take(tokens * job.from_x_row)
+    else:
+        job.from_x_row = gates * job.vector_bytes
+        job.from_x_block = tokens * job.from_x_row
+        job.from_x = shard.take(job.hh.panels * job.from_x_block)
+
+
+def _lay_out_backward(
+    job: Job, problem: Problem, pairing: Pairing | None, rows: int, shard: Space, packed: Space
+) -> None:
+    tokens, matrices = rows * job.chunk_steps, (job.ih, job.hh, job.hr)
+    job.h_row, job.local_row = _row(job, job.P), _row(job, (job.c_states + job.reads_h) * job.H)
+    job.h, job.local = shard.take(rows * job.h_row), shard.take(rows * job.local_row)
+    job.carried = shard.take(job.paired * job.h_row)
+    job.transposed_row = _row(job, tokens)
+    job.transposed = shard.take((max(job.ih.depth, job.H) + 1) * job.transposed_row)
+    job.ih.panel_bytes = job.depth_block * PANEL_VECTORS * job.vector_bytes  # if it is packed late
+    if job.method == BLAS or job.ih.late:
+        job.from_x_row = _row(job, job.ih.depth)
+        job.from_x = shard.take(tokens * job.from_x_row)
+
+    for matrix in matrices:
+        columns = job.P if matrix is job.hr else matrix.gates * matrix.units  # hr's holds grad_y
+        matrix.inputs_row, matrix.grads_row = _row(job, matrix.depth + 1), _row(job, columns)
+        matrix.inputs = shard.take(tokens * matrix.inputs_row)
+        # Where the two products are only added, they have one gradient.
+        shared = matrix is job.hh and not problem.spec.cell.split_gates
+        matrix.grads = job.ih.grads if shared else shard.take(tokens * matrix.grads_row)
+        if matrix is not job.ih or (problem.grad_x and job.method != BLAS):
+            vectors = _up(matrix.depth, job.vector_size)
+            grains = _up(vectors, job.grain)
+            # Paired panels decide the bits, and so must not depend on the number of cores.
+            parts = pairing.parts if pairing and matrix is job.hh else job.owners
+            matrix.panels = min(grains, _up(vectors, PANEL_VECTORS * parts) * parts)
+            packed_rows = 0 if matrix.late else matrix.gates * matrix.units
+            matrix.packed = packed.take(packed_rows * vectors * job.vector_bytes)
+    _divide_step(job, pairing, job.hh.panels)
+    _lay_out_sums(job, _up(problem.T, job.chunk_steps), shard)
+
+
+def _divide_step(job: Job, pairing: Pairing | None, unpaired_tasks: int) -> None:
+    job.groups, job.group_size, job.step_tasks = 1, job.hh.panels, unpaired_tasks
+    if pairing:
+        job.group_size = _up(job.hh.panels, pairing.groups * pairing.parts) * pairing.parts
+        job.groups, job.step_tasks = _up(job.hh.panels, job.group_size), job.owners
+
+
+def _lay_out_sums(job: Job, chunks: int, shard: Space) -> None:
+    job.finishes_sums = job.shares == 1 and chunks <= _PLAIN_CHUNKS and job.method != BLAS
+    row = PANEL_VECTORS * job.vector_bytes
+    for matrix in job.ih, job.hh, job.hr:
+        panels = _up(matrix.gates * matrix.units * job.itemsize, row)
+        if job.finishes_sums and chunks == 1:
+            matrix.direct = matrix.depth - matrix.depth % (PANEL_VECTORS * job.vector_size)
+        size = (matrix.depth + 1 - matrix.direct) * row
+        matrix.sums_row, matrix.sums_panel = row, size
+        if job.method == BLAS:
+            matrix.sums_row, matrix.sums_panel = panels * row, row
+        elif job.finishes_sums and chunks == job.shard_workers == 1:
+            panels, matrix.sums_panel = 1, 0  # each is written out before the next is begun
+        matrix.sums = shard.take(panels * size)
+    job.sums_bytes = shard.size - job.ih.sums
+    if chunks > _PLAIN_CHUNKS:
+        job.fold_chunks = max(_PLAIN_CHUNKS // 2, math.isqrt(chunks))
+        job.totals = shard.take(job.sums_bytes) - job.ih.sums

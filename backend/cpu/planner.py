@@ -1,0 +1,185 @@
+"""The CPU's commands: a job for each pass of a layer, and the small work between the jobs."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from metalrnn.backend import cells
+from metalrnn.backend.arrays import View
+from metalrnn.backend.cpu import choice, commands, machine, threads
+from metalrnn.backend.cpu.choice import Problem
+from metalrnn.backend.cpu.commands import BYTE, CANCELLED, Field, Work
+from metalrnn.backend.cpu.job_layout import JobLayout, job_layout
+from metalrnn.backend.dropout import threshold_and_scale
+from metalrnn.backend.layout import Layout
+from metalrnn.backend.preference import preferred
+from metalrnn.backend.program import Builder
+from metalrnn.backend.protocol import LayerGradients, LayerInputs, State
+from metalrnn.backend.spec import LayerSpec, Weights
+from metalrnn.refimpl.tuned.drivers.dropout import dropout
+from metalrnn.refimpl.tuned.drivers.pack import pack_forward
+from metalrnn.refimpl.tuned.drivers.rows import copy_rows, sort_rows
+
+_EXACT_STEPS = 16  # longer calls share a job's layout with all up to the next power of two
+_ARRAYS = 11  # of a `Job`
+_INT64 = np.dtype(np.int64)
+
+
+def kernels() -> list[str]:
+    return [
+        choice.kernel_name(cell, backward, *way)
+        for cell in cells.BY_NAME.values()
+        for backward in (False, True)
+        for way in choice.ways()
+    ]
+
+
+class CpuPlanner:
+    """See `protocol.Planner`. Each list of fields is in the order of its driver's record."""
+
+    executable = staticmethod(commands.executable)
+
+    def __init__(self, team: threads.HostTeam | None) -> None:
+        self._team = team
+
+    def settings(self) -> tuple[int, int]:
+        return threads.count_for(self._team), threads.cores()
+
+    def saved_width(self, spec: LayerSpec) -> int:
+        return spec.directions * (spec.cell.saved * spec.hidden_size + spec.proj_size)
+
+    def packed_size(self, spec: LayerSpec) -> int:
+        return self._packing(spec).packed_bytes // spec.dtype.itemsize
+
+    def pack(
+        self, builder: Builder, spec: LayerSpec, weights: Sequence[Weights], packed: View
+    ) -> None:
+        builder.settings = self.settings()
+        layout = self._packing(spec)._replace(kernel="", drivers=(pack_forward,))
+        _add_job(builder, layout, 0, packed, [None] * 3, [], weights, writes=[packed])
+
+    def forward(
+        self,
+        builder: Builder,
+        layer: LayerInputs,
+        packed: View | None,
+        y: View,
+        final: State,
+        saved: View | None,
+    ) -> None:
+        layout = self._layout(builder, layer, backward=False, prepacked=packed is not None)
+        tables = [*_add_sort(builder, layer), saved]
+        arrays = [layer.bounds.resets, layer.x, *layer.initial, y, *final]
+        writes = [y, *final, saved]
+        _add_job(builder, layout, layer.x.shape[0], packed, tables, arrays, layer.weights, writes)
+
+    def backward(
+        self,
+        builder: Builder,
+        layer: LayerInputs,
+        saved: View,
+        grad_y: View | None,
+        grad_final: State,
+        gradients: LayerGradients,
+    ) -> None:
+        grad_x, reverse = gradients.x, None
+        layout = self._layout(builder, layer, backward=True, grad_x=grad_x is not None)
+        if grad_x and layer.spec.directions == 2:
+            reverse = builder.scratch(grad_x.shape, grad_x.dtype)
+        outputs = [grad_x, reverse, *gradients.initial]
+        tables = [*_add_sort(builder, layer), saved]
+        arrays = [layer.bounds.resets, layer.x, *layer.initial, grad_y, *grad_final, *outputs]
+        weights = [*layer.weights, *gradients.weights]
+        writes = outputs + [array for direction in gradients.weights for array in direction]
+        _add_job(builder, layout, layer.x.shape[0], None, tables, arrays, weights, writes)
+
+    def dropout(
+        self, builder: Builder, x: View, probability: float, seed: View, layer: int
+    ) -> None:
+        fields: list[Field] = [x, seed, *x.shape, x.dtype.itemsize, layer]
+        fields += threshold_and_scale(probability)
+        _add(builder, "dropout", dropout, fields, writes=x)
+
+    def copy(self, builder: Builder, destination: View, source: View | None) -> None:
+        if destination.layout.size:
+            zeros, _ = machine.constants(destination.dtype)
+            fields = _array(_three_axes(source)) if source else [zeros, 0, 0, 0]
+            into = _three_axes(destination)
+            fields += [*_array(into), *into.shape, machine.copy_routine(into.dtype)]
+            _add(builder, "strided_copy", copy_rows, fields, writes=destination)
+
+    def _layout(self, builder: Builder, layer: LayerInputs, **flags: bool) -> JobLayout:
+        T, B, _ = layer.x.shape
+        bound = T if T <= _EXACT_STEPS else 1 << (T - 1).bit_length()
+        settings = self.settings()
+        layout = job_layout(Problem(layer.spec, bound, B, **flags), *settings, preferred())
+        # Reading the settings costs a fifth of a streaming step, which is the same under them all.
+        if layout.workers > 1 or layout.seconds >= choice.SERIAL_SECONDS:
+            builder.settings = settings
+        return layout
+
+    def _packing(self, spec: LayerSpec) -> JobLayout:
+        """Packed weights are laid out alike for every T, B and thread count."""
+        return job_layout(Problem(spec, 1, 1, False, prepacked=True), *self.settings(), frozenset())
+
+
+def _add(
+    builder: Builder, kernel: str, driver: Callable[[int], None], fields: list[Field], writes: View
+) -> None:
+    """A command that one thread runs, on a record of its own."""
+    record = builder.scratch((len(fields),), _INT64)
+    arrays = [field for field in fields if isinstance(field, View)]
+    builder.add(kernel, arrays, [writes, record], Work(record, [driver], fields))
+
+
+def _add_sort(builder: Builder, layer: LayerInputs) -> tuple[View, View | None]:
+    """A job's `order` and `lengths`."""
+    (T, B, _), lengths = layer.x.shape, layer.bounds.lengths
+    ranked = builder.scratch((2, B), _INT64)
+    _add(builder, "", sort_rows, [lengths, ranked, T, B], writes=ranked)
+    return ranked, lengths and ranked.rows(1, 1)
+
+
+def _add_job(
+    builder: Builder,
+    layout: JobLayout,
+    T: int,
+    packed: View | None,
+    tables: Sequence[View | None],  # `order`, `lengths` and `saved`
+    arrays: Sequence[View | None],  # from `resets` on; the rest are absent
+    weights: Sequence[Weights],
+    writes: Sequence[View | None],
+) -> None:
+    workspace = builder.scratch((layout.workspace_bytes,), BYTE)
+    packed = packed or workspace.rows(layout.packed, 0)
+    fields: list[Field] = [T, workspace, CANCELLED, packed, *tables]
+    for array in arrays:
+        fields += _array(array)
+    fields += _array(None) * (_ARRAYS - len(arrays))
+    flat = [array for direction in weights for array in direction]
+    fields += flat
+    work = Work(
+        workspace,
+        layout.drivers,
+        fields,
+        layout.head,
+        layout.workers,
+        layout.counters,
+        layout.seconds,
+    )
+    builder.add(layout.kernel, [packed, *tables, *arrays, *flat], [*writes, workspace], work)
+
+
+def _array(view: View | None) -> list[Field]:
+    """The fields of an `Array`."""
+    if view is None:
+        return [0, 0, 0, 0]
+    plane, row, element, *_ = *view.layout.strides, 0
+    size = view.dtype.itemsize
+    return [view, plane * size, row * size, element * size]
+
+
+def _three_axes(view: View) -> View:
+    shape, strides, offset = view.layout
+    missing = 3 - len(shape)
+    return view.with_layout(Layout((1,) * missing + shape, (0,) * missing + strides, offset))

@@ -1,0 +1,29 @@
+"""What the launchers for torch's GPU tensors share: their buffers are torch's own memory."""
+
+from typing import Any, Protocol
+
+from metalrnn.backend.launchers.base import Launcher
+
+ALIGNMENT = 16  # bytes: shaders load four floats at once wherever an offset allows it
+
+
+class TensorBuffer:
+    """A launcher's buffer. It starts where `tensor` does, or on CUDA at `address`."""
+
+    __slots__ = ("address", "tensor")
+
+    def __init__(self, tensor: Any, address: int = 0) -> None:
+        self.tensor, self.address = tensor, address
+
+
+def float_count(nbytes: int) -> int:
+    """The size of a tensor for a buffer. An empty tensor has no Metal buffer to bind."""
+    return max(-(-nbytes // 4), 1)
+
+
+class TensorLauncher(Launcher, Protocol):
+    def adopt(self, tensor: Any) -> tuple[TensorBuffer, int]:
+        """An aligned buffer over a tensor's memory, and the offset of its first element there."""
+
+    def end_pass(self) -> None:
+        """Called after a program's last launch, or after its error."""

@@ -1,0 +1,247 @@
+"""The network's planner: turns a signature into a program for a stack of layers.
+
+Layers, dropout, empty input and the caller's axes are handled here, once for all devices and
+front ends. Inside, everything is time-major, and a state is (layers * directions, B, size).
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+
+from metalrnn.backend import axes as caller
+from metalrnn.backend.arrays import DType, View
+from metalrnn.backend.layout import Layout
+from metalrnn.backend.program import (
+    C0,
+    FIRST_WEIGHT,
+    H0,
+    LENGTHS,
+    RESETS,
+    SEED,
+    Builder,
+    Program,
+    Signature,
+    X,
+)
+from metalrnn.backend.protocol import Boundaries, Device, LayerGradients, LayerInputs, State
+from metalrnn.backend.spec import NetworkSpec, Weights
+
+# The inputs that are not floats.
+INPUT_DTYPES: dict[int, DType] = {
+    LENGTHS: np.dtype(np.int32),
+    RESETS: np.dtype(np.bool_),
+    SEED: np.dtype(np.int64),
+}
+
+
+class ShapeError(ValueError):
+    """An input does not have the shape that the network and x imply."""
+
+
+def plan(device: Device, signature: Signature) -> Program:
+    network = _Network(device, signature)
+    if signature.mode == "pack":
+        outputs = network.pack()
+    else:
+        outputs = network.backward() if signature.mode == "backward" else network.forward()
+    builder = network.builder
+    executable = device.planner.executable(builder)
+    commands = tuple(builder.commands)
+    return Program(tuple(builder.sizes), tuple(outputs), commands, builder.settings, executable)
+
+
+def saved_shapes(device: Device, network: NetworkSpec, T: int, B: int) -> list[tuple[int, ...]]:
+    """What training keeps: each layer's activations, and then the later layers' inputs."""
+    layers = network.layers()
+    widths = [*map(device.planner.saved_width, layers), *(spec.input_size for spec in layers[1:])]
+    return [(T, B, width) for width in widths]
+
+
+class _Network:
+    """One signature on its way to a program."""
+
+    def __init__(self, device: Device, signature: Signature) -> None:
+        self._device, self._planner, self._signature = device, device.planner, signature
+        self._network, self._axes = signature.network, signature.axes
+        self._specs, self._dtype = self._network.layers(), self._network.first.dtype
+        self._inputs = [
+            layout and View(number, INPUT_DTYPES.get(number, self._dtype), Layout(*layout))
+            for number, layout in enumerate(signature.layouts)
+        ]
+        self.builder = Builder(self._inputs)
+        self._weight_shapes = self._network.weight_shapes()
+        self._after_weights = FIRST_WEIGHT + len(self._weight_shapes)
+
+    def pack(self) -> list[View]:
+        sizes = [self._planner.packed_size(spec) for spec in self._specs]
+        packed = [self.builder.output((size,), self._dtype) for size in sizes if size]
+        for spec, weights, array in zip(self._specs, self._weights(), packed, strict=False):
+            self._planner.pack(self.builder, spec, weights, array)
+        return packed
+
+    def forward(self) -> list[View]:
+        builder, dtype, count = self.builder, self._dtype, len(self._specs)
+        training = self._signature.mode == "training"
+        x, initial, bounds = self._call_inputs(training)
+        T, B, _ = x.shape
+        y_shape = T, B, self._network.first.directions * self._network.first.output_size
+        y = builder.output(y_shape, dtype) if "T" in self._axes else None
+        final = [builder.output(shape, dtype) for shape in self._state_shapes(B)]
+        shapes = saved_shapes(self._device, self._network, T, B) if training else []
+        saved = [builder.output(shape, dtype) for shape in shapes]
+        weights, packed = self._weights(), self._inputs[self._after_weights :] or [None] * count
+
+        if self._is_empty(x):
+            for into, part in zip(final, initial, strict=False):
+                self._planner.copy(builder, into, part)
+        else:
+            between = saved[count:] or [builder.scratch(y_shape, dtype) for _ in range(count - 1)]
+            sequences = [x, *between, y or builder.scratch(y_shape, dtype)]
+            for index, spec in enumerate(self._specs):
+                self._dropout(sequences[index], index)
+                start, end = self._rows_of(initial, index), self._rows_of(final, index)
+                layer = LayerInputs(spec, weights[index], sequences[index], start, bounds)
+                activations = saved[index] if training else None
+                self._planner.forward(
+                    builder, layer, packed[index], sequences[index + 1], end, activations
+                )
+        states = [_as_given(caller.of_state(self._axes), part) for part in final]
+        return [*([_as_given(self._axes, y)] if y else []), *states, *saved]
+
+    def backward(self) -> list[View]:
+        builder, dtype, count = self.builder, self._dtype, len(self._specs)
+        wanted = self._signature.wanted
+        x, initial, bounds = self._call_inputs(training=True)
+        T, B, _ = x.shape
+        shapes = {X: x.shape, **dict(enumerate(self._state_shapes(B), start=H0))}
+        shapes |= dict(enumerate(self._weight_shapes.values(), start=FIRST_WEIGHT))
+        found = {n: builder.output(shape, dtype) for n, shape in shapes.items() if wanted[n]}
+        grad_initial = [found.get(H0), found.get(C0)]
+        grad_weights = self._by_layer([found.get(n) for n in shapes if n >= FIRST_WEIGHT])
+        weights = self._weights()
+        saved, grad_y, grad_final = self._backward_inputs(T, B)
+
+        if self._is_empty(x):
+            passed_on = dict(enumerate(grad_final, start=H0))
+            for number, gradient in found.items():
+                self._planner.copy(builder, gradient, passed_on.get(number))
+        elif found:
+            # No gradient need go below the first layer that has a use for one.
+            lowest = 0
+            while min(found) >= FIRST_WEIGHT and not any(map(any, grad_weights[lowest])):
+                lowest += 1
+            sequences = [x, *saved[count:]]
+            for index in reversed(range(lowest, count)):
+                spec, own_x = self._specs[index], sequences[index]
+                grad_x = builder.scratch(own_x.shape, dtype) if index > lowest else found.get(X)
+                start, end = self._rows_of(initial, index), self._rows_of(grad_final, index)
+                layer = LayerInputs(spec, weights[index], own_x, start, bounds)
+                own = LayerGradients(
+                    grad_x, self._rows_of(grad_initial, index), grad_weights[index]
+                )
+                self._planner.backward(builder, layer, saved[index], grad_y, end, own)
+                if grad_x:
+                    self._dropout(grad_x, index)
+                grad_y = grad_x
+        state_axes = caller.of_state(self._axes)
+        axes = {X: self._axes, H0: state_axes, C0: state_axes}
+        return [_as_given(axes[n], view) if n in axes else view for n, view in found.items()]
+
+    def _is_empty(self, x: View) -> bool:
+        """With no step to take, a state or its gradient comes out as it went in."""
+        return 0 in (*x.shape[:2], self._network.first.hidden_size)
+
+    def _dropout(self, x: View, layer: int) -> None:
+        """On a layer's input, or on the gradient of that."""
+        if layer and (seed := self._input(SEED, "seed", None)):
+            self._planner.dropout(self.builder, x, self._signature.dropout, seed, layer - 1)
+
+    def _call_inputs(self, training: bool) -> tuple[View, list[View | None], Boundaries]:
+        """x, the initial state and the boundaries. A call past the device's limits is refused."""
+        x = self._inputs[X]
+        if x is None or len(x.shape) != len(self._axes):
+            raise ShapeError(f"x must have the axes {self._axes}, got shape {x and x.shape}")
+        self._input(X, "x", (*x.shape[:-1], self._network.first.input_size))
+        T, B = caller.steps_and_rows(self._axes, x.shape)
+        for spec in self._specs[:2]:
+            self._device.check_size(spec, T, B, training)
+        resets = self._input(RESETS, "resets", x.shape[:-1])
+        lengths = self._input(LENGTHS, "lengths", (B,))
+        assert lengths is None or lengths.layout.is_contiguous
+        bounds = Boundaries(lengths, resets and _time_major(self._axes, resets))
+        return _time_major(self._axes, x), self._state(H0, "the initial state", B), bounds
+
+    def _backward_inputs(self, T: int, B: int) -> tuple[list[View], View | None, list[View | None]]:
+        """The saved arrays, and the gradients of y and of the final state."""
+        number, saved = self._after_weights, []
+        for shape in saved_shapes(self._device, self._network, T, B):
+            saved.append(self._contiguous(number, "a saved array", shape, at_start=True))
+            number += 1
+        grad_y = None
+        if "T" in self._axes:
+            first, x = self._network.first, self._inputs[X]
+            assert x is not None
+            shape = *x.shape[:-1], first.directions * first.output_size
+            grad_y = self._input(number, "the gradient of y", shape)
+            number += 1
+        grad_final = self._state(number, "the gradient of the final state", B)
+        return saved, grad_y and _time_major(self._axes, grad_y), grad_final
+
+    def _input(self, number: int, name: str, shape: tuple[int, ...] | None) -> View | None:
+        view = self._inputs[number]
+        if view and shape is not None and view.shape != shape:
+            raise ShapeError(f"{name} must have shape {shape}, got {tuple(view.shape)}")
+        return view
+
+    def _contiguous(
+        self, number: int, name: str, shape: tuple[int, ...], at_start: bool = False
+    ) -> View:
+        """An input that kernels read in row-major order. One in another layout is copied."""
+        view = self._input(number, name, shape)
+        if view is None:
+            raise ShapeError(f"{name} must have shape {shape}, got None")
+        if view.layout.is_contiguous and not (at_start and view.layout.offset):
+            return view
+        copy = self.builder.scratch(shape, self._dtype)
+        self._planner.copy(self.builder, copy, view)
+        return copy
+
+    def _state(self, first: int, name: str, B: int) -> list[View | None]:
+        axes, shapes = (
+            caller.of_state(self._axes),
+            caller.state_shapes(self._network, self._axes, B),
+        )
+        parts = [self._input(first + n, name, shape) for n, shape in enumerate(shapes)]
+        return [part and _time_major(axes, part) for part in parts]
+
+    def _state_shapes(self, B: int) -> list[tuple[int, ...]]:
+        return caller.state_shapes(self._network, "TBF", B)
+
+    def _rows_of(self, state: Sequence[View | None], layer: int) -> State:
+        """One layer's part of a state."""
+        count = self._network.first.directions
+        h, c, *_ = *state, None
+        return State(h and h.rows(layer * count, count), c and c.rows(layer * count, count))
+
+    def _weights(self) -> list[list[Weights]]:
+        named = enumerate(self._weight_shapes.items(), start=FIRST_WEIGHT)
+        return self._by_layer([self._contiguous(n, name, shape) for n, (name, shape) in named])
+
+    def _by_layer(self, arrays: Sequence[View | None]) -> list[list[Weights]]:
+        """Arrays in the order of the parameters, as each layer's for each direction."""
+        fields, remaining = list(self._network.first.weight_shapes()), iter(arrays)
+
+        def direction() -> Weights:
+            own = dict(zip(fields, islice(remaining, len(fields)), strict=True))
+            return Weights(*map(own.get, Weights._fields))
+
+        return [[direction() for _ in range(spec.directions)] for spec in self._specs]
+
+
+def _time_major(axes: str, view: View) -> View:
+    return view.with_layout(caller.time_major(axes, view.layout))
+
+
+def _as_given(axes: str, view: View) -> View:
+    return view.with_layout(caller.as_given(axes, view.layout))

@@ -1,0 +1,117 @@
+"""Every private name of torch's that we use. Each has a public way to do the same, more slowly.
+
+Nothing else in the package may name one. The tests run once with all of them hidden.
+"""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _find(module: str, *path: str) -> Any:
+    """None if this torch has no such name."""
+    try:
+        found = importlib.import_module(module)
+        for name in path:
+            found = getattr(found, name)
+    except (ImportError, AttributeError):
+        return None
+    return found
+
+
+_included_keys = _find("torch._C", "_dispatch_tls_local_include_set")
+_key_set, _key = _find("torch._C", "DispatchKeySet"), _find("torch._C", "DispatchKey")
+_frame_callback = _find("torch._C._dynamo.eval_frame", "get_eval_frame_callback")
+_forward_ad = _find("torch.autograd", "forward_ad")
+_dual_level = _find("torch.autograd.forward_ad", "_current_level")
+_is_legacy_batched = _find("torch._C._functorch", "is_legacy_batchedtensor")
+_is_zero = _find("torch", "Tensor", "_is_zerotensor")
+_function_base = _find("torch._C", "_FunctionBase")
+_raw_stream = _find("torch._C", "_cuda_getCurrentRawStream")
+_empty_on_cpu = _find("torch._C._dynamo.guards", "_empty_strided_cpu")
+_chip_name = _find("torch._C", "_mps_get_name")
+_PARAMETERS, _WEIGHT_NAMES = "_parameters", "_flat_weights_names"  # attributes of modules
+
+# A shared object that links to torch's OpenMP. Without it, the kernels run on threads of our own.
+LIBRARY: str | None = _find("torch._C", "__file__")
+
+
+def _ordinary_keys() -> frozenset[int]:
+    """A thread's own dispatch keys in plain eager code, in inference mode and out of it."""
+    try:
+        least = _key_set(_key.BackendSelect)
+        both = least | _key_set(_key.ADInplaceOrView)
+        usable = _included_keys and _frame_callback and _dual_level is not None
+        return frozenset({least.raw_repr(), both.raw_repr()} if usable else ())
+    except (TypeError, AttributeError):
+        return frozenset()
+
+
+_ORDINARY_KEYS = _ordinary_keys()
+
+
+def is_plain_eager() -> bool:
+    """Whether this thread is known to be under no dispatch mode, tracer or transform.
+
+    Each of those, and any that a later torch adds, works by switching a dispatch key on.
+    """
+    return (
+        bool(_ORDINARY_KEYS)
+        and _included_keys().raw_repr() in _ORDINARY_KEYS
+        and not _frame_callback()  # after a graph break, Dynamo would trace into our Python
+        and _forward_ad._current_level < 0
+    )
+
+
+def is_legacy_batched(tensor: Tensor) -> bool:
+    """Only for a clearer error. Without it, torch refuses such a gradient in its own words."""
+    return bool(_is_legacy_batched and _is_legacy_batched(tensor))
+
+
+def without_lazy_zeros(grad: Tensor) -> Tensor | None:
+    """Autograd's lazy zeros have no memory. None stands for zero."""
+    if _is_zero is None:
+        return grad + torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return None if _is_zero(grad) else grad
+
+
+def weight_names(module: nn.RNNBase) -> list[str] | None:
+    """The names that torch's own `forward` reads, which some wrappers of a module change."""
+    names: list[str] | None = getattr(module, _WEIGHT_NAMES, None)
+    return names
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, less the Python that serves only `torch.func`."""
+    native = vars(_function_base or object).get("apply")
+    apply: Callable[..., Any] = native.__get__(None, function) if native else function.apply
+    return apply
+
+
+def attributes(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    """`getattr` for each name. Finding a parameter that way takes a microsecond."""
+    own = module.__dict__
+    parameters = own.get(_PARAMETERS, ())
+    return [
+        parameters[name] if name in parameters and name not in own else getattr(module, name)
+        for name in names
+    ]
+
+
+def current_stream(index: int) -> int:
+    return int(_raw_stream(index) if _raw_stream else torch.cuda.current_stream(index).cuda_stream)
+
+
+def _empty_strided(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# (shape, strides, dtype) gives a new CPU tensor.
+empty_on_cpu: Callable[..., Tensor] = _empty_on_cpu or _empty_strided
+
+
+def chip_name() -> str:
+    return str(_chip_name()) if _chip_name else "Apple GPU"
