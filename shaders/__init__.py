@@ -23,7 +23,7 @@ class Shader(NamedTuple):
     threads: int  # a group's size: a multiple of 32
     macros: tuple[tuple[str, int | str], ...]
     name: str  # unique and readable, for reports
-    cell_header: str  # the text that stands for `#include "{CELL}"`
+    cell_header: str = ""  # the text that stands for `#include "{CELL}"`
 
     def source(self) -> str:
         # The macros follow Apple's header and carry a prefix, so that they cannot clash with it.

@@ -66,13 +66,13 @@ class MpsLauncher:
             torch.empty(float_count(nbytes), dtype=torch.float32, device=self._home)
         )
 
-    def adopt(self, tensor: Tensor) -> tuple[TensorBuffer, int]:
-        """Torch binds a tensor at its storage offset, so step back to an aligned one."""
-        offset = int(tensor.storage_offset())
-        skew = offset % (ALIGNMENT // tensor.itemsize) if tensor.numel() else 0
-        return TensorBuffer(
-            tensor.detach().as_strided((1,), (1,), offset - skew) if skew else tensor
-        ), skew
+    def adopt(self, storage: torch.UntypedStorage, address: int) -> tuple[TensorBuffer, int]:
+        """Torch binds a tensor at its storage offset, so make one at an aligned byte."""
+        if not address:
+            return self._placeholder, 0
+        start, skew = divmod(address - storage.data_ptr(), ALIGNMENT)
+        first_byte = torch.empty(0, dtype=torch.uint8, device=self._home)
+        return TensorBuffer(first_byte.set_(storage, start * ALIGNMENT, (1,), (1,))), skew
 
     def upload(self, data: NDArray[Any], dtype: DType) -> TensorBuffer:
         host = np.zeros(max(-(-data.size * dtype.itemsize // 4), 1), np.int32)

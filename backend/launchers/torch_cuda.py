@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from metalrnn.backend.launchers.cuda import CudaLauncher
 from metalrnn.backend.launchers.torch_memory import ALIGNMENT, TensorBuffer, float_count
@@ -25,10 +24,9 @@ class TorchCudaLauncher(CudaLauncher):
         tensor = torch.empty_strided(shape, (1,), dtype=torch.float32, device=self._home)
         return TensorBuffer(tensor, tensor.data_ptr())
 
-    def adopt(self, tensor: Tensor) -> tuple[TensorBuffer, int]:
-        address = tensor.data_ptr()
+    def adopt(self, storage: torch.UntypedStorage, address: int) -> tuple[TensorBuffer, int]:
         skew = address % ALIGNMENT
-        return TensorBuffer(tensor, address - skew), skew // tensor.itemsize
+        return TensorBuffer(None, address - skew), skew
 
     def end_pass(self) -> None:
         """CUDA reports a failed launch itself."""

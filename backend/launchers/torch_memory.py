@@ -22,8 +22,8 @@ def float_count(nbytes: int) -> int:
 
 
 class TensorLauncher(Launcher, Protocol):
-    def adopt(self, tensor: Any) -> tuple[TensorBuffer, int]:
-        """An aligned buffer over a tensor's memory, and the offset of its first element there."""
+    def adopt(self, storage: Any, address: int) -> tuple[TensorBuffer, int]:
+        """An aligned buffer in a storage that the caller holds, and its bytes before `address`."""
 
     def end_pass(self) -> None:
         """Called after a program's last launch, or after its error."""

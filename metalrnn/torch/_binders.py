@@ -17,7 +17,8 @@ from metalrnn.backend.cpu.threads import HostTeam
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.runtime import MAX_ELEMENTS
 from metalrnn.backend.launchers.mps import MpsLauncher
-from metalrnn.backend.launchers.torch_memory import ALIGNMENT, TensorLauncher
+from metalrnn.backend.launchers.torch_memory import ALIGNMENT, TensorBuffer, TensorLauncher
+from metalrnn.backend.layout import Layout
 from metalrnn.backend.program import Mode, Signature
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.resources import locks
@@ -92,37 +93,35 @@ class OnGpu:
         self.tables, self._launcher = home, launcher
 
     def run(self, work: Pass, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+        storages, layouts, addresses, room = hold(tensors)
+        if max(room) >= MAX_ELEMENTS - ALIGNMENT:
+            storages, layouts, addresses, room = hold([*map(_addressable, tensors)])
         adopt = self._launcher.adopt
-        readable = [None if tensor is None else _readable(tensor) for tensor in tensors]
-        _, layouts, _, room = hold(readable)
-        buffers: list[Any] = [None] * len(readable)
-        for index, tensor in enumerate(readable):
+        buffers: list[Any] = [None] * len(tensors)
+        for index, tensor in enumerate(tensors):
             if tensor is not None:
-                buffers[index], offset = adopt(tensor)
-                if offset:
-                    layouts[index] = *layouts[index][:2], offset
-                    room[index] += offset * tensor.itemsize
+                buffers[index], skew = adopt(storages[index], addresses[index])
+                if skew:
+                    layouts[index] = *layouts[index][:2], skew // tensor.itemsize
+                    room[index] += skew
         program = programs.program_for(self.device, work.signature(layouts))
         check_room(program.sizes, room)
         outputs = [_new(view, work.dtype, self.tables) for view in program.outputs]
-        buffers += [adopt(output)[0] for output in outputs]
+        buffers += [TensorBuffer(output, output.data_ptr()) for output in outputs]
         try:
-            self.device.run(program, buffers, None)
+            self.device.run(program, buffers, storages)
         finally:
             self._launcher.end_pass()
         return outputs
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    """A tensor that no other thread can change the storage of, within 32-bit addresses."""
-    tensor = checked(tensor) if tensor.is_neg() else tensor.detach()
-    if tensor.is_contiguous():
-        return tensor
-    strides = tensor.stride()
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    return (
-        tensor if max(reach, *strides) < MAX_ELEMENTS - ALIGNMENT else checked(tensor).contiguous()
-    )
+def _addressable(tensor: Tensor | None) -> Tensor | None:
+    """A small view of a huge tensor can reach past the shaders' 32-bit addresses."""
+    if tensor is None:
+        return None
+    tensor = checked(tensor)
+    reach = Layout(tensor.shape, tensor.stride(), 0).span()[1]
+    return tensor if reach < MAX_ELEMENTS - ALIGNMENT else tensor.contiguous()
 
 
 class OnCopies:

@@ -14,13 +14,13 @@ inline float bounded_abs(float x, float limit) {
 inline bool is_negative(float x) { return (as_type<uint>(x) & 0x80000000u) != 0; }
 
 // A saturated gate is exactly 0 or 1. Anything less would let a huge input through to a gradient.
+// Each choice is between values that are already computed, so that it compiles to no branch.
 inline float safe_sigmoid(float x) {
     const float limit = 87.3f;  // exp(-limit) is about the smallest normal number
-    const float a = bounded_abs(x, limit), e = a < limit ? fast::exp2(-LOG2_E * a) : 0.0f;
-    const float numerator = is_negative(x) ? e : 1.0f;
-    // Past 17, 1 + e is 1, and a fast division by 1 need not be exact.
-    const float y = a < 17.0f ? fast::divide(numerator, 1.0f + e) : numerator;
-    return is_nan(x) ? x : y;
+    const float a = bounded_abs(x, limit), e = fast::exp2(-LOG2_E * a);
+    const float y = fast::divide(is_negative(x) ? e : 1.0f, 1.0f + e);
+    const float saturated = is_nan(x) ? x : is_negative(x) ? 0.0f : 1.0f;
+    return a < (is_negative(x) ? limit : 17.0f) ? y : saturated;  // past 17 it rounds to 1
 }
 
 inline float safe_tanh(float x) {
@@ -28,7 +28,8 @@ inline float safe_tanh(float x) {
     const float a = bounded_abs(x, limit), e = fast::exp2(-2.0f * LOG2_E * a), a2 = a * a;
     // 1 - e cancels near 0, where the series keeps the relative accuracy.
     const float series = a + a * a2 * (-1.0f / 3.0f + a2 * (2.0f / 15.0f));
-    const float y = a < 0.1f ? series : a < limit ? fast::divide(1.0f - e, 1.0f + e) : 1.0f;
+    const float quotient = fast::divide(1.0f - e, 1.0f + e);
+    const float y = a < 0.1f ? series : a < limit ? quotient : 1.0f;
     return is_nan(x) ? x : is_negative(x) ? -y : y;
 }
 

@@ -1,6 +1,5 @@
 """Huge inputs, tiny gradients, and arrays that mean more than their values."""
 
-import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -78,6 +77,8 @@ def test_every_other_way_in_refuses_them_too(use):
 
 
 def test_an_mlx_array_is_read_with_a_warning_that_no_gradient_flows():
+    import mlx.core as mx
+
     lstm = mr.LSTM(I, H, device="cpu", seed=0)
     x, outputs = random_case(lstm, T, B)["x"], []
 

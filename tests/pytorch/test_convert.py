@@ -39,12 +39,13 @@ def devices_used(module):
 
 
 def test_convert_works_in_place_at_any_depth_and_keeps_parameters_and_hooks():
-    inner = nn.ModuleList([kind(I, H) for kind in (*LAYERS, *CELLS, nn.RNN)])
+    inner = nn.ModuleList([kind(I, H) for kind in (*LAYERS, *CELLS, nn.Linear)])
     model, calls = nn.Sequential(nn.Linear(2, 2), inner).eval(), []
     inner[0].register_forward_hook(lambda *_: calls.append("hook"))
     before = list(model.parameters())
     assert mt.convert(model) is model
-    assert [type(m) for m in inner] == [mt.LSTM, mt.GRU, mt.LSTMCell, mt.GRUCell, nn.RNN]
+    ours = [mt.LSTM, mt.GRU, mt.RNN, mt.LSTMCell, mt.GRUCell, mt.RNNCell]
+    assert [type(m) for m in inner] == [*ours, nn.Linear]
     assert all(a is b for a, b in zip(model.parameters(), before, strict=True))
     assert devices_used(inner[0]) == {"cpu"} and calls == ["hook"] and not inner[0].training
 
