@@ -46,7 +46,7 @@ def plan(device: Device, signature: Signature) -> Program:
     else:
         outputs = network.backward() if signature.mode == "backward" else network.forward()
     builder = network.builder
-    executable = device.planner.executable(builder)
+    executable = device.planner.executable(builder, outputs)
     commands = tuple(builder.commands)
     return Program(tuple(builder.sizes), tuple(outputs), commands, builder.settings, executable)
 

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 from metalrnn.backend import network
 from metalrnn.backend.arrays import Array
@@ -16,11 +17,12 @@ MAX_PROGRAMS = 512
 _cache: OrderedDict[tuple[object, ...], Program] = OrderedDict()
 
 
-def program_for(device: Device, signature: Signature) -> Program:
+def program_for(device: Device, *signature: Any) -> Program:
+    """The program of a `Signature`, which comes as its fields: making one takes a microsecond."""
     key = device, signature, preferred()
     program = _cache.get(key)
     if program is None or (program.settings is not None and program.settings != device.settings()):
-        program = _cache[key] = network.plan(device, signature)
+        program = _cache[key] = network.plan(device, Signature(*signature))
         if len(_cache) > MAX_PROGRAMS:
             _cache.popitem(last=False)
     return program
@@ -42,7 +44,7 @@ def run(
 ) -> list[Array]:
     """A call on the device's own arrays. The arguments are those of `Signature`."""
     layouts, bindings = device.bind(inputs)
-    program = program_for(device, Signature(spec, mode, axes, tuple(layouts), dropout, wanted))
+    program = program_for(device, spec, mode, axes, tuple(layouts), dropout, wanted)
     outputs, more = device.new_outputs(program)
     device.run(program, bindings + more, (inputs, outputs))
     return outputs

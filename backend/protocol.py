@@ -116,7 +116,7 @@ class Planner(Protocol):
     def copy(self, builder: Builder, destination: View, source: View | None) -> None:
         """Copy floats of up to three axes, or write zeros for None."""
 
-    def executable(self, builder: Builder) -> Any:
+    def executable(self, builder: Builder, outputs: Sequence[View]) -> Any:
         """All the commands, in the form that `Device.run` needs."""
 
 

@@ -67,7 +67,7 @@ class Trial:
         device = self._device
         layouts, bindings = device.bind(inputs)
         signature = Signature(self._sample.network, mode, "TBF", tuple(layouts), wanted=wanted)
-        program = programs.program_for(device, signature)
+        program = programs.program_for(device, *signature)
         if mode not in self._outputs:
             # Pooled memory might hold an earlier trial's results, and hide what was not written.
             wrong = [np.broadcast_to(view.dtype.type(7), view.shape) for view in program.outputs]

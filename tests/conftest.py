@@ -47,3 +47,4 @@ def spoiled_scratch(monkeypatch):
         return size, block
 
     monkeypatch.setattr(memory.pool, "acquire", spoiled)
+    monkeypatch.setattr("metalrnn.backend.cpu.device.STACK_BYTES", 0)

@@ -3,13 +3,16 @@
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from metalrnn.backend.arrays import View
 from metalrnn.backend.cpu import machine
 from metalrnn.backend.cpu.job_layout import Space
+from metalrnn.backend.cpu.memory import ALIGNED_BYTES, result_bytes
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.program import Builder
 from metalrnn.refimpl.tuned.drivers.commands import SCRATCH, TABLE_BYTES
@@ -36,14 +39,15 @@ class Work(NamedTuple):
 class Executable(NamedTuple):
     code: "array[int]"
     address: int  # of the code
-    run: Callable[[int, int], None]  # (code, scratch)
-    write_table: Callable[..., None]  # (memory, 0, *the `Table`, *the bindings)
+    run: Callable[[int, bytes, int], None]  # `run_commands`
+    table: Callable[..., bytes]  # of the fields of a `Table`, and the bindings
     scratch_bytes: int
     workers: int
     seconds: float
+    new_outputs: list[Callable[[], NDArray[Any]]]  # each makes one, as a NumPy array
 
 
-def executable(builder: Builder) -> Executable:
+def executable(builder: Builder, outputs: Sequence[View]) -> Executable:
     offsets, scratch_bytes = _scratch_offsets(builder)
     works: list[Work] = [command.work for command in builder.commands]
     code = array("q", [len(works)])
@@ -58,12 +62,22 @@ def executable(builder: Builder) -> Executable:
     return Executable(
         code,
         code.buffer_info()[0],
-        machine.command_runner().ctypes,
-        struct.Struct(f"{TABLE_BYTES // 8 + builder.first_scratch}q").pack_into,
+        machine.command_runner(),
+        struct.Struct(f"{TABLE_BYTES // 8 + builder.first_scratch}q").pack,
         scratch_bytes,
         max((work.workers for work in works), default=1),
         sum(work.seconds for work in works),
+        [*map(_array_maker, outputs)],
     )
+
+
+def _array_maker(view: View) -> Callable[[], NDArray[Any]]:
+    (shape, strides, _), dtype = view.layout, view.dtype
+    nbytes = view.layout.size * dtype.itemsize
+    if nbytes < ALIGNED_BYTES and view.layout.is_contiguous:
+        return partial(np.empty, shape, dtype)
+    in_bytes = [stride * dtype.itemsize for stride in strides]
+    return lambda: np.ndarray(shape, dtype, result_bytes(nbytes), 0, in_bytes)
 
 
 def _scratch_offsets(builder: Builder) -> tuple[dict[int, int], int]:

@@ -14,13 +14,14 @@ from metalrnn.backend.arrays import DTYPES, DType
 from metalrnn.backend.cpu import choice, gates, machine, ops, planner, thread_pool, threads
 from metalrnn.backend.cpu.commands import Executable
 from metalrnn.backend.cpu.copy import copy, fill
-from metalrnn.backend.cpu.memory import ALIGNED_BYTES, address_of, pool, result_bytes
+from metalrnn.backend.cpu.memory import ALIGNED_BYTES, Block, address_of, pool, result_bytes
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.program import Program
 from metalrnn.backend.resources import memory
 from metalrnn.backend.resources.numba_cache import NumbaCache
 from metalrnn.backend.spec import LayerSpec
 from metalrnn.refimpl.tuned import jit
+from metalrnn.refimpl.tuned.drivers.commands import STACK_BYTES
 
 MAX_AXIS = 2**31 - 1  # lengths are 32-bit
 LONG_SECONDS = 0.2  # of one core: a call that may take longer can be interrupted
@@ -59,30 +60,19 @@ class CpuDevice:
         return layouts, addresses
 
     def new_outputs(self, program: Program) -> tuple[list[NDArray[Any]], list[int]]:
-        arrays = []
-        for view in program.outputs:
-            (shape, strides, _), size = view.layout, program.sizes[view.buffer]
-            if size < ALIGNED_BYTES and _is_row_major(shape, strides):
-                arrays.append(np.empty(shape, view.dtype))
-            else:
-                in_bytes = [stride * view.dtype.itemsize for stride in strides]
-                arrays.append(np.ndarray(shape, view.dtype, result_bytes(size), 0, in_bytes))
+        arrays = [*map(operator.call, program.executable.new_outputs)]
         return arrays, [*map(address_of, arrays)]
 
     def run(self, program: Program, bindings: Sequence[int], owners: object) -> None:
         code: Executable = program.executable
         launch = _ONE_THREAD if code.workers == 1 else thread_pool.launch(self._team, code.workers)
-        size, scratch = pool.acquire(code.scratch_bytes)
-        code.write_table(scratch.bytes, 0, 0, *launch, scratch.address, *bindings)
-        if code.seconds < LONG_SECONDS:
-            code.run(code.address, scratch.address)
+        if code.scratch_bytes <= STACK_BYTES and code.seconds < LONG_SECONDS:
+            table = code.table(0, *launch, 0, *bindings)
+            code.run(code.address, table, len(table))
         else:
-            thread_pool.run_interruptibly(
-                # It holds all that the kernels touch, even if the caller does not wait for its end.
-                functools.partial(_run, code, scratch, owners),
-                cancel=functools.partial(operator.setitem, scratch.bytes, 0, 1),
-            )
-        pool.give_back(size, scratch)
+            size, scratch = pool.acquire(code.scratch_bytes)
+            _run_in(scratch, code, code.table(0, *launch, scratch.address, *bindings), owners)
+            pool.give_back(size, scratch)
         if events.is_profiling():
             for command in program.commands:
                 if command.kernel:
@@ -131,15 +121,18 @@ class CpuDevice:
         return [*planner.kernels(), *gates.KERNELS, "dropout", *ops.kernels()]
 
 
-def _run(code: Executable, scratch: Any, owners: object) -> None:
-    code.run(code.address, scratch.address)
+def _run_in(scratch: Block, code: Executable, table: bytes, owners: object) -> None:
+    def run(in_use: object = (scratch, owners)) -> None:
+        """It holds all that the kernels touch, even if an interrupted caller does not wait."""
+        code.run(code.address, table, len(table))
+
+    scratch.bytes[:8] = bytes(8)  # `Table.cancelled`
+    if code.seconds < LONG_SECONDS:
+        run()
+    else:
+        thread_pool.run_interruptibly(run, cancel=lambda: scratch.bytes.__setitem__(0, 1))
 
 
 @functools.lru_cache(1024)
 def _layout(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> Layout:
     return Layout(shape, tuple(stride // itemsize for stride in strides), 0)
-
-
-@functools.lru_cache(1024)
-def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    return Layout(shape, strides, 0).is_contiguous

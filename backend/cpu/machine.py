@@ -29,7 +29,7 @@ _ZEROS = Block(PANEL_VECTORS * 64)
 _ZEROS.array[:] = 0
 _ONES: dict[int, NDArray[Any]] = {4: np.ones(1, np.float32), 8: np.ones(1, np.float64)}
 
-_tables: list[NDArray[np.int64]] = []  # jobs hold their addresses; racing threads may make two
+_kept: list[object] = []  # native code holds their addresses; racing threads may make two of one
 
 # As NumPy's wheels for Linux and for macOS name it, and as the plain libraries do.
 _GEMM_NAMES = "scipy_{}gemm_64_", "{}gemm$NEWLAPACK$ILP64", "{}gemm_64_", "{}gemm_"
@@ -63,7 +63,10 @@ def driver(function: Callable[[int], None]) -> Any:
 
 @functools.cache
 def command_runner() -> Any:
-    return callback(run_commands, "void(int64, int64)")
+    """`run_commands`, with its table as bytes."""
+    compiled = callback(run_commands, "void(int64, int64, int64)")
+    _kept.append(compiled)
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)(compiled.address)
 
 
 def cell_routines(cell: Cell) -> list[Routine]:
@@ -75,7 +78,7 @@ def cell_routines(cell: Cell) -> list[Routine]:
 @functools.cache
 def routines(cell: Cell, target: Target) -> Routines:
     tiles, others = _matrix_routines(target)
-    _tables.append(tiles)
+    _kept.append(tiles)
     own = build(cell_routines(cell), target)
     return Routines(*[tiles.ctypes.data, *others, *own, gemm(target.itemsize)])
 

@@ -67,7 +67,9 @@ class GpuPlanner:
             launches = copy.plan(destination, source, shared=False).launches()
             add(builder, launches, [destination, source], [destination])
 
-    def executable(self, builder: Builder) -> list[tuple[list[int], list[int]]]:
+    def executable(
+        self, builder: Builder, outputs: Sequence[View]
+    ) -> list[tuple[list[int], list[int]]]:
         """When each scratch buffer is taken from the launcher, and when it is given back."""
         builder.settings = self._kernels.runtime.chooser.revision
         return builder.lifetimes()

@@ -16,10 +16,11 @@ from metalrnn._tensor.dim import bound
 from metalrnn.backend import programs
 from metalrnn.backend.arrays import Array
 from metalrnn.backend.axes import state_shapes, steps_and_rows
-from metalrnn.backend.program import Mode, Signature
+from metalrnn.backend.program import LENGTHS, RESETS, SEED
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.spec import NetworkSpec
 
+_NAMES = ("x", "h0", "c0", "lengths", "resets")
 _STATE_AXES = {True: "(layers * directions, batch, size)", False: "(layers * directions, size)"}
 
 
@@ -85,40 +86,45 @@ class Caller:
         training: bool = False,
     ) -> list[Any]:
         """From x, h0, c0, lengths and resets: y, the final state and, in training, the tape."""
-        x, h0, c0, lengths, resets = given
-        x = floats("x", x)
+        if type(given[0]) is not np.ndarray:
+            given = floats("x", given[0]), *given[1:]
         if Tensor in map(type, given):
-            names = "x", "h0", "c0", "lengths", "resets"
-            resident = operands.resident_device(dict(zip(names, given, strict=True)))
-            form = self._form(x.shape, training, resident)
+            resident = operands.resident_device(dict(zip(_NAMES, given, strict=True)))
+            form = self._form(given[0].shape, training, resident)
         else:
-            form = self._host_form(x.shape, training)
-        carrier, axes, _, shapes = form
-        meaning = _STATE_AXES["B" in axes]
-        h0 = None if h0 is None else operands.shaped("h0", floats("h0", h0), shapes[1], meaning)
-        c0 = None if c0 is None else operands.shaped("c0", floats("c0", c0), shapes[2], meaning)
-        bounds = carrier.boundaries(lengths, resets, x, axes)
+            form = self._host_form(given[0].shape, training)
+        carrier, axes, x_shape, shapes = form
+        device, probability = carrier.device, 0.0
 
-        take, device = carrier.take, carrier.device
-        inputs = [take(x, training), take(h0, training), take(c0, training), *bounds, None]
-        probability = 0.0
+        # Most calls give the CPU arrays that need neither a copy nor more checks.
+        inputs, dtype = [*given, None], self.dtype if carrier.borrows and not training else None
+        for index, shape in (0, x_shape), (1, shapes[1]), (2, shapes[-1]):
+            array = inputs[index]
+            if array is not None and not (
+                type(array) is np.ndarray
+                and array.dtype is dtype
+                and array.shape == shape
+                and array.flags.aligned
+            ):
+                inputs[:3] = _taken(form, given, training)
+                break
+        inputs[LENGTHS:SEED] = carrier.boundaries(given[LENGTHS], given[RESETS], x_shape, axes)
         if dropout:
             probability, seed = dropout.probability, np.array([dropout.seed], np.uint64)
-            inputs[-1] = device.borrow(seed.view(np.int64), np.dtype(np.int64))
+            inputs[SEED] = device.borrow(seed.view(np.int64), np.dtype(np.int64))
 
         weights = parameters.on(device)
         layouts, bindings = device.bind(inputs)
-        mode: Mode = "training" if training else "inference"
-        signature = Signature(self.network, mode, axes, (*layouts, *weights.layouts), probability)
-        program = programs.program_for(device, signature)
+        mode = "training" if training else "inference"
+        every = *layouts, *weights.layouts
+        program = programs.program_for(device, self.network, mode, axes, every, probability)
         outputs, more = device.new_outputs(program)
         device.run(program, bindings + weights.bindings + more, (inputs, weights, outputs))
 
         results = carrier.give(outputs, shapes, axes)
         if training:
-            results.append(
-                Tape(self, parameters, form, probability, inputs, outputs[len(shapes) :])
-            )
+            saved = outputs[len(shapes) :]
+            results.append(Tape(self, parameters, form, probability, inputs, saved))
         return results
 
     def backward(self, tape: Any, incoming: Sequence[Any]) -> Gradients:
@@ -173,6 +179,17 @@ class Caller:
         for spec in specs[:2]:  # the later layers are all alike
             device.check_size(spec, T, B, training)
         return device
+
+
+def _taken(form: _Form, given: tuple[Any, ...], keep: bool) -> list[Array | None]:
+    """x, h0 and c0, checked and on the device."""
+    carrier, axes, _, (_, *shapes) = form
+    arrays = [floats("x", given[0]), None, None]
+    for index, shape in enumerate(shapes, start=1):
+        if given[index] is not None:
+            name, meaning = _NAMES[index], _STATE_AXES["B" in axes]
+            arrays[index] = operands.shaped(name, floats(name, given[index]), shape, meaning)
+    return [carrier.take(array, keep) for array in arrays]
 
 
 def _gradient(of: str, value: Any, shape: tuple[Any, ...]) -> Operand | None:

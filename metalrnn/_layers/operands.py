@@ -65,6 +65,7 @@ class HostOperands:
     def __init__(self, device: Device, dtype: DType) -> None:
         self.device = device
         self.dtype = dtype
+        self.borrows = device.name == "cpu"  # whether it reads NumPy arrays where they are
 
     def take(self, value: Operand, keep: bool = False) -> Array:
         """An argument on the device. `keep` makes it safe from the caller's writes."""
@@ -76,19 +77,20 @@ class HostOperands:
         """An argument (..., F) as (N, F) on the device."""
         return None if value is None else self.take(value.reshape(-1, value.shape[-1]))
 
-    def boundaries(self, lengths: Any, resets: Any, x: Operand, axes: str) -> tuple[Array, Array]:
-        """Check both arguments against x, and copy them to the device."""
+    def boundaries(self, lengths: Any, resets: Any, x: Shape, axes: str) -> tuple[Array, Array]:
+        """Check both arguments against the shape of x, and copy them to the device."""
         if lengths is not None:
-            lengths = _checks.lengths(lengths, *steps_and_rows(axes, x.shape), batched="B" in axes)
+            lengths = _checks.lengths(lengths, *steps_and_rows(axes, x), batched="B" in axes)
             lengths = self.device.borrow(lengths, lengths.dtype)
         if resets is not None:
-            resets = _checks.resets(resets, x.shape[:-1])
+            resets = _checks.resets(resets, x[:-1])
             resets = self.device.upload(resets, resets.dtype)
         return lengths, resets
 
     def give(self, outputs: list[Array], shapes: list[Shape], axes: str) -> list[Operand]:
         """A program's first outputs, as the results of those shapes. The first is a sequence."""
-        return [*map(self.device.download, outputs[: len(shapes)])]
+        results = outputs[: len(shapes)]
+        return results if self.borrows else [*map(self.device.download, results)]
 
     def give_reshaped(self, array: Array, shape: tuple[Any, ...]) -> Operand:
         """A new contiguous array with as many elements, as the result of that shape."""
@@ -117,15 +119,15 @@ class TensorOperands(HostOperands):
         whole = padding.to_bounds(value, value.shape)
         return self.take(padding.with_room(whole, (math.prod(leading), width)))
 
-    def boundaries(self, lengths: Any, resets: Any, x: Operand, axes: str) -> tuple[Array, Array]:
+    def boundaries(self, lengths: Any, resets: Any, x: Shape, axes: str) -> tuple[Array, Array]:
         if resets is not None:
             if isinstance(resets, Tensor):
                 resets = _of_kind("resets", resets, "b", "booleans")
             else:
                 resets = _checks.array("resets", resets, "b", "booleans")
-            resets = shaped("resets", resets, x.shape[:-1], "the input's without its last axis")
+            resets = shaped("resets", resets, x[:-1], "the input's without its last axis")
             resets = creation.on(self.device, resets).copy()._array
-        lengths = self._lengths(lengths, *steps_and_rows(axes, x.shape), "B" in axes)
+        lengths = self._lengths(lengths, *steps_and_rows(axes, x), "B" in axes)
         return (None if lengths is None else creation.converted(lengths, _INT32)._array, resets)
 
     def _lengths(self, given: Any, T: Size, B: Size, batched: bool) -> Tensor | None:

@@ -19,7 +19,7 @@ from metalrnn.backend.gpu.runtime import MAX_ELEMENTS
 from metalrnn.backend.launchers.mps import MpsLauncher
 from metalrnn.backend.launchers.torch_memory import ALIGNMENT, TensorBuffer, TensorLauncher
 from metalrnn.backend.layout import Layout
-from metalrnn.backend.program import Mode, Signature
+from metalrnn.backend.program import Mode, Program
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.resources import locks
 from metalrnn.backend.spec import NetworkSpec
@@ -42,11 +42,11 @@ class Pass(NamedTuple):
     dropout: float
     wanted: tuple[bool, ...]
     dtype: torch.dtype
-    visible: int | None  # how many of the outputs; None for all. The rest are saved for backward
+    visible: int  # how many of the outputs, at most. The rest are saved for the backward pass
 
-    def signature(self, layouts: Sequence[Any]) -> Signature:
+    def program(self, device: Device, layouts: Sequence[Any]) -> Program:
         network, mode, axes, dropout, wanted, _, _ = self
-        return Signature(network, mode, axes, tuple(layouts), dropout, wanted)
+        return programs.program_for(device, network, mode, axes, tuple(layouts), dropout, wanted)
 
 
 class Binder(Protocol):
@@ -66,23 +66,21 @@ class OnCpu:
 
     def run(self, work: Pass, tensors: Sequence[Tensor | None]) -> list[Tensor]:
         storages, layouts, addresses, room = hold(tensors)
-        program = programs.program_for(self.device, work.signature(layouts))
+        program = work.program(self.device, layouts)
         check_room(program.sizes, room)
-        outputs, dtype, empty = [], work.dtype, _internals.empty_on_cpu
-        for view in program.outputs[: work.visible]:
-            outputs.append(empty(view.layout.shape, view.layout.strides, dtype))
-        for view in program.outputs[len(outputs) :]:
-            outputs.append(_saved_on_cpu(view, program.sizes[view.buffer], dtype))
+        outputs, dtype, visible = [], work.dtype, work.visible
+        for view in program.outputs:
+            shape, strides, _ = view.layout
+            # Saved activations are five times the size of y, and torch's allocator keeps no pages.
+            if len(outputs) >= visible and (nbytes := program.sizes[view.buffer]) >= POOLED_BYTES:
+                outputs.append(
+                    torch.from_numpy(np.ndarray(shape, view.dtype, result_bytes(nbytes)))
+                )
+            else:
+                outputs.append(_internals.empty_on_cpu(shape, strides, dtype))
         addresses += map(Tensor.data_ptr, outputs)
         self.device.run(program, addresses, (storages, outputs))
         return outputs
-
-
-def _saved_on_cpu(view: View, nbytes: int, dtype: torch.dtype) -> Tensor:
-    """Saved activations are five times the size of y, and torch's allocator keeps no pages."""
-    if nbytes < POOLED_BYTES:
-        return _internals.empty_on_cpu(view.layout.shape, view.layout.strides, dtype)
-    return torch.from_numpy(np.ndarray(view.shape, view.dtype, result_bytes(nbytes)))
 
 
 class OnGpu:
@@ -104,7 +102,7 @@ class OnGpu:
                 if skew:
                     layouts[index] = *layouts[index][:2], skew // tensor.itemsize
                     room[index] += skew
-        program = programs.program_for(self.device, work.signature(layouts))
+        program = work.program(self.device, layouts)
         check_room(program.sizes, room)
         outputs = [_new(view, work.dtype, self.tables) for view in program.outputs]
         buffers += [TensorBuffer(output, output.data_ptr()) for output in outputs]
@@ -138,7 +136,7 @@ class OnCopies:
         host = [None if t is None else np.from_dlpack(checked(t).cpu()) for t in tensors]
         arrays = [None if a is None else device.borrow(a, a.dtype) for a in host]
         layouts, bindings = device.bind(arrays)
-        program = programs.program_for(device, work.signature(layouts))
+        program = work.program(device, layouts)
         outputs, more = device.new_outputs(program)
         device.run(program, bindings + more, (arrays, outputs))
         return [

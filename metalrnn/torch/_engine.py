@@ -12,7 +12,7 @@ from metalrnn import _checks
 from metalrnn.backend import cells
 from metalrnn.backend.axes import steps_and_rows
 from metalrnn.backend.network import ShapeError
-from metalrnn.backend.program import C0, FIRST_WEIGHT, LENGTHS
+from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
 from metalrnn.torch import _binders, _indices
 from metalrnn.torch._binders import CPU, FLOATS, Pass
@@ -76,15 +76,15 @@ class Engine:
             is_other = tensor is not None and (tensor.dtype is not dtype or tensor.device != home)
             more.append(checked(tensor).to(home, dtype) if is_other else tensor)
         network, _, axes, dropout, *_ = self._training
-        work = Pass(network, "backward", axes, dropout, tuple(needed), dtype, None)
+        work = Pass(network, "backward", axes, dropout, tuple(needed), dtype, len(needed))
         return self._run(work, inputs, more)
 
     def _run(self, work: Pass, inputs: Inputs, more: Inputs) -> list[Tensor]:
         dtype, home = self._dtype, self._home
-        for index, tensor in enumerate(inputs):
-            is_other = tensor is not None and (tensor.dtype is not dtype or tensor.device != home)
-            if is_other and not LENGTHS <= index < FIRST_WEIGHT:
-                raise self._mismatch("hidden" if index <= C0 else "parameter", tensor)
+        for tensor in *inputs[:LENGTHS], *inputs[FIRST_WEIGHT:]:
+            if tensor is not None and not (tensor.dtype is dtype and tensor.device == home):
+                is_state = any(tensor is part for part in inputs[:LENGTHS])
+                raise self._mismatch("hidden" if is_state else "parameter", tensor)
         try:
             return self._binder.run(work, (*inputs, *more))
         except ShapeError as error:

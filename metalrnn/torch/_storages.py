@@ -1,7 +1,8 @@
 """Takes hold of tensors' memory, so that a kernel can use it by its address."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from operator import le
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,54 +12,46 @@ class NoMemoryError(RuntimeError):
     """A tensor has no plain memory, or less than its view needs."""
 
 
-class Held(NamedTuple):
-    """For each tensor, with None or 0 for one that is absent."""
-
-    storages: list[Any]  # they stay alive, even if another thread assigns to a tensor's `.data`
-    layouts: list[Any]  # as `Layout`s, from the first element
-    addresses: list[int]  # of the first element
-    room: list[int]  # the bytes from there to the storage's end
-
-
-def hold(tensors: Sequence[Tensor | None]) -> Held:
-    try:
-        held = _describe(tensors)
-        if held is None:  # no other thread can reach the detached tensors
-            held = _describe([t if t is None else checked(t) for t in tensors])
-    except NoMemoryError:
-        raise
-    except RuntimeError as error:  # sparse, nested or wrapped
-        raise NoMemoryError(f"expected dense tensors: {error}") from None
-    if held is None:
-        raise _too_small()
-    return held
+# For each tensor, with None or 0 for one that is absent:
+#   its storage, which stays alive even if another thread assigns to the tensor's `.data`;
+#   its layout, from its first element on;
+#   the address of that element;
+#   the bytes from there to the storage's end.
+Held: TypeAlias = tuple[list[Any], list[Any], list[int], list[int]]
 
 
-def _describe(tensors: Sequence[Tensor | None]) -> Held | None:
-    """None if a tensor's values do not start in the storage that it had a moment before.
-
-    That is so for a lazy negation, for a freed storage, and after an assignment to `.data`.
-    """
+def hold(tensors: Sequence[Tensor | None], is_private: bool = False) -> Held:
+    """`is_private` says that no other thread can reach these tensor objects."""
     count = len(tensors)
     storages: list[Any] = [None] * count
     layouts: list[Any] = [None] * count
     addresses, room = [0] * count, [0] * count
-    for index, tensor in enumerate(tensors):
-        if tensor is None:
-            continue
-        storages[index] = storage = tensor.untyped_storage()
-        layouts[index] = tensor.shape, tensor.stride(), 0
-        address, start, size = tensor.data_ptr(), storage.data_ptr(), storage.nbytes()
-        if start and start <= address < start + size and not tensor.is_neg():
-            addresses[index], room[index] = address, start + size - address
-        elif tensor.numel():
-            return None
-    return Held(storages, layouts, addresses, room)
+    try:
+        for index, tensor in enumerate(tensors):
+            if tensor is None:
+                continue
+            storages[index] = storage = tensor.untyped_storage()
+            layouts[index] = tensor.shape, tensor.stride(), 0
+            address, start = tensor.data_ptr(), storage.data_ptr()
+            end = start + storage.nbytes()
+            if 0 < start <= address < end and not tensor.is_neg():
+                addresses[index], room[index] = address, end - address
+            elif tensor.numel():
+                break
+        else:
+            return storages, layouts, addresses, room
+    except RuntimeError as error:  # sparse, nested or wrapped
+        raise NoMemoryError(f"expected dense tensors: {error}") from None
+    # The values are not in the storage that the tensor had a moment before. That is so after an
+    # assignment to `.data`, for a lazy negation, and for a freed storage.
+    if is_private:
+        raise _too_small()
+    return hold([t if t is None else checked(t) for t in tensors], is_private=True)
 
 
 def check_room(needed: Sequence[int], room: Sequence[int]) -> None:
     """`UntypedStorage.resize_` can leave a storage smaller than the views of it."""
-    if not all(map(int.__le__, needed, room)):
+    if not all(map(le, needed, room)):
         raise _too_small()
 
 

@@ -96,6 +96,21 @@ def call(builder: Any, function: Any, *arguments: Any) -> None:
     builder.call(_pointer(builder, function, signature), arguments)
 
 
+def stack_memory(size: int, alignment: int) -> Callable[[int], int]:
+    """A function for jitted code that gives the address of some bytes in its caller's frame.
+
+    Its argument is ignored.
+    """
+
+    def emit(builder: Any, _: Any) -> Any:
+        with builder.goto_entry_block():
+            memory = builder.alloca(ir.IntType(8), size + alignment)
+        last = builder.add(builder.ptrtoint(memory, WORD), WORD(alignment - 1))
+        return builder.and_(last, WORD(-alignment))
+
+    return _operation(emit)
+
+
 def libc(name: str) -> Callable[..., int]:
     """A function of the C library, whose result is not needed."""
 

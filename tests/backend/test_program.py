@@ -91,7 +91,7 @@ def test_training_writes_all_of_what_it_saves(name, device):
     given = [x, None, None, lengths, None, None, *weights]
     inputs = [None if array is None else own.upload(array, array.dtype) for array in given]
     layouts, bindings = own.bind(inputs)
-    program = programs.program_for(own, programs.Signature(spec, "training", "TBF", tuple(layouts)))
+    program = programs.program_for(own, spec, "training", "TBF", tuple(layouts))
     outputs = [own.upload(np.full(view.shape, np.nan), FLOAT32) for view in program.outputs]
     own.run(program, bindings + own.bind(outputs)[1], None)
     assert all(np.isfinite(own.download(output)).all() for output in outputs)

@@ -11,6 +11,7 @@ code. The scratch starts with a `Table`, and the addresses of the bindings follo
 
 from dataclasses import dataclass
 
+from metalrnn.refimpl.tuned.drivers.job import LINE
 from metalrnn.refimpl.tuned.jit import helper
 from metalrnn.refimpl.tuned.native import (
     atomic_load,
@@ -19,12 +20,15 @@ from metalrnn.refimpl.tuned.native import (
     load,
     record_at,
     record_dtype,
+    stack_memory,
     store,
 )
 
 SCRATCH = -1  # its number as a binding
+STACK_BYTES = 64 << 10  # a scratch of this size lies on the stack: the pool would slow a stream
 
 _copy_bytes, _set_bytes = libc("memcpy"), libc("memset")
+_stack = stack_memory(STACK_BYTES, LINE)
 
 
 @dataclass
@@ -44,14 +48,21 @@ class Table:
     launch: int  # launch(driver, record, threads, extra) calls a driver on several threads
     threads: int
     extra: int
-    scratch: int  # its address, just before those of the other bindings
+    scratch: int  # its address, just before those of the other bindings; 0 for the stack
 
 
 _header_at, _table_at = record_at(Header), record_at(Table)
 _HEADER_BYTES, TABLE_BYTES = record_dtype(Header).itemsize, record_dtype(Table).itemsize
 
 
-def run_commands(code: int, scratch: int) -> None:
+def run_commands(code: int, table: int, table_bytes: int) -> None:
+    """`table` holds a `Table` and the bindings. The flag in the scratch is the caller's to set."""
+    scratch = _table_at(table).scratch
+    if not scratch:
+        scratch = _stack(0)
+        store(scratch, 0)
+    _copy_bytes(scratch + 8, table + 8, table_bytes - 8)
+    _table_at(scratch).scratch = scratch
     command = code + 8
     for _ in range(load(code)):
         if atomic_load(scratch):  # `Table.cancelled`
