@@ -19,12 +19,12 @@ class ArraySpec(NamedTuple):
     scale: float
     dtype: str
     view: View | None
-    nans: tuple[Index, ...] = ()
+    replaced: tuple[tuple[Index, float], ...] = ()  # places that get a NaN or an outlier
 
     def build(self) -> Array:
         data = uniform(self.key, self.shape, self.scale, self.dtype)
-        for index in self.nans:
-            data[index] = np.nan
+        for index, value in self.replaced:
+            data[index] = value
         return as_view(data, *self.view) if self.view else data
 
 
@@ -35,7 +35,7 @@ def build(specs: dict[str, ArraySpec]) -> dict[str, Array]:
 def weights(call: Recurrent) -> dict[str, ArraySpec]:
     """The state dict, in torch's order. Its names are spelled here, apart from the product's."""
     H, P = call.hidden_size, call.output_size
-    rows = (4 if call.kind == "lstm" else 3) * H
+    rows = call.cell.gates * H
     specs = {}
     for layer in range(call.num_layers):
         width = call.directions * P if layer else call.input_size
@@ -57,7 +57,7 @@ def weights(call: Recurrent) -> dict[str, ArraySpec]:
                 )
     if call.nan_weight:
         name = f"weight_hh_l{call.num_layers - 1}"
-        specs[name] = specs[name]._replace(view=None, nans=((0, 0),))
+        specs[name] = specs[name]._replace(view=None, replaced=(((0, 0), math.nan),))
     return specs
 
 
@@ -65,17 +65,18 @@ def inputs(call: Recurrent) -> dict[str, ArraySpec]:
     """x, and whichever states and incoming gradients the call has."""
     rows = () if call.unbatched else (call.batch,)
     sequence = in_call_order(call, call.steps, call.batch)
-    h = (call.num_layers * call.directions, *rows, call.output_size)
-    c = (*h[:-1], call.hidden_size)
+    results = {"y": (*sequence, call.directions * call.output_size)}
+    for state in call.cell.states:  # a projection narrows only the first
+        width = call.output_size if state == call.cell.states[0] else call.hidden_size
+        results[state] = (call.num_layers * call.directions, *rows, width)
     shapes = {"x": (*sequence, call.input_size)}
     if call.state:
-        shapes |= {"h0": h, "c0": c} if call.kind == "lstm" else {"h0": h}
-    y = (*sequence, call.directions * call.output_size)
-    shapes |= {name: {"grad_y": y, "grad_h": h, "grad_c": c}[name] for name in call.gradients}
-    specs = _specs(call, shapes)
-    for name in specs.keys() & {"x", "grad_y"}:
-        specs[name] = specs[name]._replace(nans=_nans(call, name))
-    return specs
+        shapes |= {f"{state}0": results[state] for state in call.cell.states}
+    shapes |= {name: results[name.removeprefix("grad_")] for name in call.gradients}
+    return {
+        name: spec._replace(replaced=_replaced(call, name, spec.shape))
+        for name, spec in _specs(call, shapes).items()
+    }
 
 
 def gate_inputs(call: Gates) -> dict[str, ArraySpec]:
@@ -114,18 +115,30 @@ def bounded_axis(call: Recurrent, name: str) -> int | None:
 
 
 def _specs(call: Recurrent | Gates, shapes: dict[str, tuple[int, ...]]) -> dict[str, ArraySpec]:
-    scales, views = call.scales, call.views
-    return {
-        name: ArraySpec(
-            f"{call.seed}/{name}", shape, scales.get(name, 1), call.dtype, views.get(name)
-        )
-        for name, shape in shapes.items()
-    }
+    specs = {}
+    for name, shape in shapes.items():
+        scale, view = call.scales.get(name, 1), call.views.get(name)
+        if name in call.gradients and call.gradient_exponent:
+            scale *= 2.0**call.gradient_exponent
+        specs[name] = ArraySpec(f"{call.seed}/{name}", shape, scale, call.dtype, view)
+    return specs
+
+
+def _replaced(
+    call: Recurrent, name: str, shape: tuple[int, ...]
+) -> tuple[tuple[Index, float], ...]:
+    if call.views.get(name, ("", 0))[0] == "broadcast":  # the view would repeat or drop them
+        return ()
+    replaced: list[tuple[Index, float]] = []
+    if name in call.outliers and (size := math.prod(shape)):
+        position, value = call.outliers[name]
+        replaced.append((tuple(map(int, np.unravel_index(position % size, shape))), value))
+    if name in ("x", "grad_y"):
+        replaced += [(index, math.nan) for index in _nans(call, name)]
+    return tuple(replaced)
 
 
 def _nans(call: Recurrent, name: str) -> tuple[Index, ...]:
-    if call.views.get(name, ("", 0))[0] == "broadcast":  # it would spread them
-        return ()
     nans: list[Index] = []
     if name == "x" and call.nan_at is not None:
         nans.append((*in_call_order(call, *call.nan_at), 0))

@@ -6,15 +6,24 @@ The fields are those of a case file, a released format: a field's meaning and de
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+from metalrnn._tools.fuzz import cells
+
 # How an argument lies in memory: one of `arrays.VIEWS`, and the axis that it applies to.
 View: TypeAlias = tuple[str, int]
+# One element's value, and its position in C order, which wraps round at the argument's size.
+Outlier: TypeAlias = tuple[int, float]
+
+TORCH_MODES = (
+    *("dispatch mode", "function mode", "saved-tensor hooks"),
+    *("make_fx", "make_fx pre_dispatch", "jit.trace"),
+)
 
 
 @dataclass(frozen=True)
 class Recurrent:
-    """One call of an LSTM or a GRU."""
+    """One call of a recurrent module."""
 
-    kind: Literal["lstm", "gru"] = "lstm"
+    kind: str = cells.DEFAULT  # a key of `cells.CELLS`
     steps: int = 1
     batch: int = 1
     input_size: int = 1
@@ -43,6 +52,16 @@ class Recurrent:
     scales: dict[str, float] = field(default_factory=dict)
     views: dict[str, View] = field(default_factory=dict)
     prefer: tuple[str, ...] = ()
+    outliers: dict[str, Outlier] = field(default_factory=dict)
+    gradient_exponent: int = 0  # the incoming gradients are scaled by 2 to this power
+    # Targets that are not torch modules ignore the last three.
+    packed: bool = False  # lengths go in as a PackedSequence, even if the module has the keyword
+    torch_mode: str = ""  # one of `TORCH_MODES`, or none
+    warm: bool = False  # two calls on other values of the same shapes come first
+
+    @property
+    def cell(self) -> cells.CellFacts:
+        return cells.CELLS[self.kind]
 
     @property
     def directions(self) -> int:
@@ -68,15 +87,15 @@ class Recurrent:
         return max(self.steps, 1) * max(self.batch, 1) * weights * (widest + self.hidden_size)
 
     def constructor(self) -> dict[str, Any]:
-        """The arguments of `torch.nn.LSTM` or `torch.nn.GRU`, after the two sizes."""
+        """The arguments of the cell's class in `torch.nn`, after the two sizes."""
         names = ["num_layers", "bias", "batch_first", "dropout", "bidirectional"]
-        if self.kind == "lstm":
+        if self.cell.may_project:
             names.append("proj_size")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | dict(self.cell.options)
 
     def changed_options(self) -> dict[str, Any]:
-        """Those of `constructor` that are not at their defaults."""
-        return {k: v for k, v in self.constructor().items() if v != getattr(Recurrent, k)}
+        """The arguments of `constructor` that are not at their defaults."""
+        return {k: v for k, v in self.constructor().items() if v != getattr(Recurrent, k, None)}
 
 
 @dataclass(frozen=True)
@@ -92,11 +111,12 @@ class Gates:
     scales: dict[str, float] = field(default_factory=dict)
     views: dict[str, View] = field(default_factory=dict)
     prefer: tuple[str, ...] = ()
+    gradient_exponent: int = 0
 
 
 @dataclass(frozen=True)
 class Statement:
-    """One operation of a program. Its result is numbered as the step is."""
+    """One step of a tensor program. Later steps name its result by the step's number."""
 
     op: str  # a key of `operations.OPERATIONS`
     inputs: tuple[int, ...] = ()

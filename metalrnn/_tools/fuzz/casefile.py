@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from metalrnn._tools.fuzz import model, operations, schema
-from metalrnn._tools.fuzz.case import Call, Case, Gates, Recurrent, Statement, TensorProgram
+from metalrnn._tools.fuzz.case import (
+    TORCH_MODES,
+    Call,
+    Case,
+    Gates,
+    Recurrent,
+    Statement,
+    TensorProgram,
+)
+from metalrnn._tools.fuzz.cells import CELLS
 from metalrnn._tools.fuzz.schema import Invalid
 
 FORMAT = "metalrnn-fuzz-case"
@@ -32,6 +41,7 @@ _COMMON: dict[str, schema.Reader] = {
 _FLOATS: dict[str, schema.Reader] = {
     "dtype": schema.one_of("float32", "float64"),
     "seed": schema.seed,
+    "gradient_exponent": schema.integer(-40, 0),
 }
 _read_recurrent = schema.record(
     _COMMON
@@ -41,6 +51,7 @@ _read_recurrent = schema.record(
     | dict.fromkeys(("weight_seed", "dropout_seed"), schema.seed)
     | dict.fromkeys(("bias", "batch_first", "bidirectional", "unbatched"), schema.flag)
     | dict.fromkeys(("state", "nan_padding", "nan_weight", "late_backward"), schema.flag)
+    | dict.fromkeys(("packed", "warm"), schema.flag)
     | {
         "num_layers": schema.integer(1, 64),
         "dropout": schema.real(0, 1),
@@ -48,6 +59,8 @@ _read_recurrent = schema.record(
         "gradients": schema.list_of(schema.one_of("grad_y", "grad_h", "grad_c")),
         "lengths": schema.optional(schema.list_of(_count)),
         "resets": schema.optional(schema.list_of(_place)),
+        "outliers": schema.record(dict.fromkeys(_ARGUMENTS, schema.outlier)),
+        "torch_mode": schema.one_of(*TORCH_MODES),
         "nan_at": schema.optional(_place),
         "container": schema.one_of("array", "tensor", "bounded batch", "bounded time"),
         "scales": schema.record(dict.fromkeys((*_ARGUMENTS, "weights", "biases"), schema.scale)),
@@ -151,8 +164,7 @@ def changed_fields(item: Call | Statement) -> dict[str, Any]:
 
 def _call(value: Any, where: str) -> Call:
     readers: dict[str, Callable[[Any, str], Call]] = {
-        "lstm": _recurrent,
-        "gru": _recurrent,
+        **dict.fromkeys(CELLS, _recurrent),
         "gates": _gates,
         "program": _program,
     }
@@ -162,12 +174,15 @@ def _call(value: Any, where: str) -> Call:
 
 def _recurrent(value: Any, where: str) -> Recurrent:
     call = Recurrent(**_read_recurrent(value, where))
-    T, B, lengths = call.steps, call.batch, call.lengths
+    T, B, lengths, cell = call.steps, call.batch, call.lengths, call.cell
     places = [*(call.resets or ()), *filter(None, [call.nan_at])]
     rules = {
         "proj_size must be less than hidden_size": call.proj_size < call.hidden_size,
-        "a GRU has no proj_size or grad_c": call.kind == "lstm"
-        or not (call.proj_size or "grad_c" in call.gradients),
+        f"a {cell.title} has no proj_size": cell.may_project or not call.proj_size,
+        f"gradients must be among {', '.join(cell.gradients)}": set(call.gradients)
+        <= set(cell.gradients),
+        "packed needs lengths and no resets": not call.packed
+        or (lengths is not None and call.resets is None),
         "gradients must not repeat": len(set(call.gradients)) == len(call.gradients),
         "nan_weight needs a state and no resets": not call.nan_weight
         or (call.state and call.resets is None),

@@ -1,4 +1,4 @@
-"""Checks the LSTM and GRU calls of one case."""
+"""Checks the recurrent calls of one case."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,9 @@ import numpy as np
 from metalrnn._tools.fuzz import arguments, compare
 from metalrnn._tools.fuzz.arrays import Array, uniform
 from metalrnn._tools.fuzz.case import Recurrent
+from metalrnn._tools.fuzz.protocol import Results, TargetModule
 from metalrnn._tools.fuzz.reference import Reference
-from metalrnn._tools.fuzz.targets import DeviceTarget, FactoryTarget, Results, TargetModule
+from metalrnn._tools.fuzz.targets import DeviceTarget, FactoryTarget
 
 # Fresh dropout masks are taken never to repeat if the chance is below this.
 _COINCIDENCE = 1e-9
@@ -29,7 +30,7 @@ def module_key(call: Recurrent) -> tuple[object, ...]:
 class RecurrentChecker:
     def __init__(self, target: DeviceTarget | FactoryTarget) -> None:
         self._target = target
-        self._networks: dict[tuple[object, ...], TargetModule] = {}
+        self._modules: dict[tuple[object, ...], TargetModule] = {}
         self._loaded: dict[TargetModule, dict[str, arguments.ArraySpec]] = {}
 
     def forward(self, call: Recurrent) -> Callable[[], None]:
@@ -37,73 +38,75 @@ class RecurrentChecker:
         specs = arguments.weights(call)
         weights = arguments.build(specs)
         inputs = arguments.build(arguments.inputs(call)) | arguments.step_controls(call)
-        if (key := module_key(call)) not in self._networks:
-            self._networks[key] = self._target.network(call)
-        network = self._networks[key]
-        if self._loaded.get(network) != specs:
-            network.load(weights)
-            self._loaded[network] = specs
+        if (key := module_key(call)) not in self._modules:
+            self._modules[key] = self._target.module(call)
+        module = self._modules[key]
+        if self._loaded.get(module) != specs:
+            module.load(weights)
+            self._loaded[module] = specs
 
         is_library = self._target.abilities.is_library
         before = {name: data.copy() for name, data in inputs.items()}
         reference = Reference(call, weights, before)
-        outputs, backward = network.run(call, inputs, call.dropout_seed)
-        # Only metalrnn promises the reference's masks. Others answer for theirs by the gradient.
+        outputs, backward = module.run(call, inputs, call.dropout_seed)
+        # Only our devices use the reference's masks. Others' gradients are checked by differences.
         own_masks = call.drops and call.dropout < 1 and not is_library
         if own_masks:
-            _check_shapes(outputs, reference.want)
+            _check_shapes(outputs, reference)
         else:
-            reference.judge(outputs, ["y", "h", "c"])
+            reference.judge(outputs, ["y", *call.cell.states])
 
         def check_backward() -> None:
             gradients = {} if call.mode == "inference" else backward()
             if not own_masks:
                 reference.judge(gradients, _gradient_names(call, weights, is_library))
             elif call.gradients and _is_smooth(call):
-                _check_shapes(gradients, reference.want)
+                _check_shapes(gradients, reference)
                 _check_slopes(self._target, call, weights, inputs, gradients)
             for name, data in inputs.items():
                 if data.tobytes() != before[name].tobytes():
                     compare.require_equal(f"input {name}", data, before[name])
 
         if call.drops and _is_smooth(call):
-            _check_fresh_masks(network, call, inputs)
+            _check_fresh_masks(module, call, inputs)
         return check_backward
 
 
 def _gradient_names(call: Recurrent, weights: dict[str, Array], is_library: bool) -> list[str]:
     if not (call.gradients or is_library):
         return []
-    states = ("h0", "c0") if call.state or is_library else ()
+    states = call.cell.initial_states if call.state or is_library else ()
     return [f"grad_{name}" for name in ("x", *states, *weights)]
 
 
 def _is_smooth(call: Recurrent) -> bool:
-    """Whether the results are smooth in the inputs, and feel each of them."""
-    return not call.scales and not call.has_nan and "weights" not in call.views
+    """Whether the results are smooth in the inputs, and depend on each of them."""
+    is_plain = not (call.scales or call.outliers or call.has_nan or "weights" in call.views)
+    return is_plain and not call.cell.is_piecewise_linear
 
 
-def _check_fresh_masks(network: TargetModule, call: Recurrent, inputs: dict[str, Array]) -> None:
+def _check_fresh_masks(module: TargetModule, call: Recurrent, inputs: dict[str, Array]) -> None:
     """Call without a seed until the result changes, or until chance no longer explains it."""
     tokens = int(inputs["lengths"].sum()) if "lengths" in inputs else call.steps * call.batch
     mask_size = tokens * call.directions * call.output_size
-    surprise = -mask_size * math.log(max(call.dropout, 1 - call.dropout))  # at one repeated mask
+    # Minus the logarithm of the chance that a fresh mask equals the last one.
+    surprise = -mask_size * math.log(max(call.dropout, 1 - call.dropout))
     if surprise < 0.1 or not call.bias:  # without biases, one layer's mask can hide the next one's
         return
     repeats = math.ceil(-math.log(_COINCIDENCE) / surprise)
-    first = network.run(call, inputs, None)[0]["y"].copy()
-    if all(np.array_equal(first, network.run(call, inputs, None)[0]["y"]) for _ in range(repeats)):
+    first = module.run(call, inputs, None)[0]["y"].copy()
+    if all(np.array_equal(first, module.run(call, inputs, None)[0]["y"]) for _ in range(repeats)):
         detail = f"{repeats + 1} training calls without a seed all gave the same result"
         claim = f"any(not np.array_equal(again(), again()) for _ in range({repeats}))"
         raise compare.Wrong("y", detail, claim, ONE_MASK)
 
 
-def _check_shapes(got: Results, want: Results) -> None:
+def _check_shapes(got: Results, reference: Reference) -> None:
     """What holds under any mask: the shapes, and where the NaNs are."""
+    want = reference.want
     for name in filter(got.__contains__, want):
-        if (
-            got[name].shape != want[name].shape
-            or (np.isnan(got[name]) > np.isnan(want[name])).any()
+        if got[name].shape != want[name].shape or (
+            (np.isnan(got[name]) > np.isnan(want[name])).any() and not reference.may_overflow(name)
         ):
             compare.require_close(name, got[name], want[name], 0.0)
 
@@ -120,13 +123,14 @@ def _check_slopes(
 
     def loss(name: str, shift: Array) -> float:
         moved = {name: ((weights | inputs)[name] + shift).astype(call.dtype)}
-        network = target.network(call)  # a new one, so that no cache of weights can be blamed
-        network.load(weights | moved if name in weights else weights)
+        module = target.module(call)  # a new one, so that no cache of weights can be blamed
+        module.load(weights | moved if name in weights else weights)
         given = inputs | moved if name in inputs else inputs
-        outputs, _ = network.run(replace(call, gradients=()), given, call.dropout_seed)
+        outputs, _ = module.run(replace(call, gradients=()), given, call.dropout_seed)
         return sum(float(np.sum(outputs[n] * g, dtype=np.float64)) for n, g in incoming.items())
 
-    rounding = 1e-6 / _STEP * math.sqrt(sum(float(np.sum(g * g)) for g in incoming.values()))
+    squares = sum(float(np.sum(np.square(g, dtype=np.float64))) for g in incoming.values())
+    rounding = 1e-6 / _STEP * math.sqrt(squares)
     for name in ("x", "weight_ih_l0", f"weight_ih_l{call.num_layers - 1}"):
         gradient = gradients.get(f"grad_{name}")
         if gradient is None:

@@ -17,15 +17,8 @@ from metalrnn._tools.fuzz.check_program import check_program
 from metalrnn._tools.fuzz.check_recurrent import RecurrentChecker
 from metalrnn._tools.fuzz.compare import Problem
 from metalrnn._tools.fuzz.options import MissingOptions
-from metalrnn._tools.fuzz.targets import (
-    USUAL_INTERFACE,
-    DeviceTarget,
-    FactoryTarget,
-    Interface,
-    Refused,
-    Target,
-    open_target,
-)
+from metalrnn._tools.fuzz.protocol import USUAL_INTERFACE, Interface, Refused, Target
+from metalrnn._tools.fuzz.targets import DeviceTarget, FactoryTarget, open_target
 from metalrnn.backend import events
 from metalrnn.backend.accuracy import TOLERANCE
 from metalrnn.backend.preference import preferring
@@ -55,9 +48,9 @@ class Checker:
         return outcome
 
     def interface(self) -> Interface:
-        plain = Recurrent("lstm" if "lstm" in self.abilities.kinds else "gru")
+        plain = Recurrent(self.abilities.kinds[0])
         try:
-            return self._target.network(plain).interface
+            return self._target.module(plain).interface
         except Exception:
             return USUAL_INTERFACE
 
@@ -78,7 +71,7 @@ class Checker:
                     self._attempt(case, owner, outcome, check)
 
     def _start(self, call: Call, recurrent: RecurrentChecker) -> Callable[[], None] | None:
-        """Check a call, but for a backward pass that is returned."""
+        """Check a call. The check of a module's backward pass is returned, to be run later."""
         if call.kind not in self.abilities.kinds:
             raise Refused(f"{call.kind} calls")
         if isinstance(call, Recurrent):
@@ -141,4 +134,5 @@ def _check_gates(device: str, call: Gates) -> None:
     )
     names = ("h", "c", "grad_preactivation", "grad_c_prev")
     for name, got, want in zip(names, found, wanted, strict=True):
-        compare.require_close(name, np.asarray(got), want, TOLERANCE[np.dtype(call.dtype)])
+        limit, unit = TOLERANCE[np.dtype(call.dtype)], compare.unit_of(name, call.gradient_exponent)
+        compare.require_close(name, np.asarray(got), want, limit, unit=unit)

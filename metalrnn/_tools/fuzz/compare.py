@@ -25,7 +25,7 @@ class Problem:
     detail: str
     output: str = ""  # the result that is wrong
     likely: str = ""  # the kind of fault, where it can be told
-    claim: str = ""  # for a reproduction to assert of the result {raw}, which is {got} in NumPy
+    claim: str = ""  # what a reproduction asserts: {raw} is the result, {got} its NumPy array
     call: int = 0  # the index of the call in its case
 
     def __str__(self) -> str:
@@ -44,21 +44,26 @@ def missing(output: str) -> Wrong:
     return Wrong(output, "the target did not return it", "{raw} is not None", "missing")
 
 
-def errors(got: Array, want: Array) -> Array:
+def unit_of(output: str, gradient_exponent: int) -> float:
+    """What stands for 1 in the accuracy rule. It shrinks with the incoming gradients."""
+    return 2.0**gradient_exponent if output.startswith("grad_") else 1.0
+
+
+def errors(got: Array, want: Array, unit: float = 1.0) -> Array:
     """The accuracy rule, element by element. A NaN is right only where one is wanted."""
     got, want = got.astype(np.float64), want.astype(np.float64)
     same = (got == want) | (np.isnan(got) & np.isnan(want))
-    return np.where(same, 0.0, np.nan_to_num(np.abs(got - want), nan=np.inf) / _scale(want))
+    return np.where(same, 0.0, np.nan_to_num(np.abs(got - want), nan=np.inf) / _scale(want, unit))
 
 
-def error(got: Array, want: Array) -> float:
+def error(got: Array, want: Array, unit: float = 1.0) -> float:
     if got.shape != want.shape:
         return np.inf
     # Nearly every comparison passes, and is settled here at a third of the cost.
     difference = np.abs(np.subtract(got, want, dtype=np.float64)).max(initial=0.0)
     if np.isfinite(difference):
-        return float(difference / np.abs(want).max(initial=1))
-    return float(errors(got, want).max())
+        return float(difference / np.abs(want, dtype=np.float64).max(initial=unit))
+    return float(errors(got, want, unit).max())
 
 
 def require_close(
@@ -67,12 +72,13 @@ def require_close(
     want: Array,
     limit: float,
     known_faults: Callable[[], Mapping[str, Array]] = dict,
+    unit: float = 1.0,
 ) -> None:
     """Raise `Wrong` past the limit. `known_faults` gives each known fault's result, by name."""
-    if not error(got, want) <= limit:
-        likely = next(_diagnoses(got, want, limit, known_faults()), "")
-        off = errors(got, want) if got.shape == want.shape else None
-        raise Wrong(output, *_describe(got, want, off, limit), likely)
+    if not error(got, want, unit) <= limit:
+        likely = next(_diagnoses(got, want, limit, known_faults(), unit), "")
+        off = errors(got, want, unit) if got.shape == want.shape else None
+        raise Wrong(output, *_describe(got, want, off, limit, unit), likely)
 
 
 def require_equal(output: str, got: Array, want: Array) -> None:
@@ -84,11 +90,13 @@ def require_equal(output: str, got: Array, want: Array) -> None:
         raise Wrong(output, *_describe(got, want, off, 0), next(_diagnoses(got, want, 0, {}), ""))
 
 
-def _scale(want: Array) -> float:
-    return float(np.abs(want).max(initial=1.0, where=np.isfinite(want)))
+def _scale(want: Array, unit: float) -> float:
+    return float(np.abs(want, dtype=np.float64).max(initial=unit, where=np.isfinite(want)))
 
 
-def _describe(got: Array, want: Array, off: Array | None, limit: float) -> tuple[str, str]:
+def _describe(
+    got: Array, want: Array, off: Array | None, limit: float, unit: float = 1.0
+) -> tuple[str, str]:
     """What is off at the worst place, in words and as a claim."""
     if off is None:
         return f"got shape {got.shape}, wanted {want.shape}", f"{{got}}.shape == {want.shape}"
@@ -103,19 +111,23 @@ def _describe(got: Array, want: Array, off: Array | None, limit: float) -> tuple
         return detail, f"str({element}) == '{wanted}'"
     if not limit:
         return detail, f"{element} == {wanted!r}"
-    return detail, f"abs({element} - {wanted!r}) <= {limit * _scale(want):.3g}"
+    return detail, f"abs({element} - {wanted!r}) <= {limit * _scale(want, unit):.3g}"
 
 
 def _diagnoses(
-    got: Array, want: Array, limit: float, known_faults: Mapping[str, Array]
+    got: Array, want: Array, limit: float, known_faults: Mapping[str, Array], unit: float = 1.0
 ) -> Iterator[str]:
     """The kinds of fault that would explain `got`, the most telling first."""
-    off = error(got, want)
+    off = error(got, want, unit)
     if want.ndim >= 2:
         swapped = want.swapaxes(0, 1)
         if got.shape == swapped.shape != want.shape:
             yield "transposed"
-        if min(error(got, swapped), error(got, swapped.reshape(want.shape))) <= limit < off / 10:
+        if (
+            min(error(got, swapped, unit), error(got, swapped.reshape(want.shape), unit))
+            <= limit
+            < off / 10
+        ):
             yield "transposed"
     if got.shape != want.shape:
         return
@@ -123,9 +135,9 @@ def _diagnoses(
         yield "NaN"
     if not got.any():
         yield "all zero"
-    yield from (name for name, faulty in known_faults.items() if error(got, faulty) <= limit)
+    yield from (name for name, faulty in known_faults.items() if error(got, faulty, unit) <= limit)
     if want.dtype.kind == "f":
-        if error(-got, want) <= limit:
+        if error(-got, want, unit) <= limit:
             yield "wrong sign"
         if limit and off <= _ROUNDING:
             yield "low precision, such as TF32 or float16"

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from hypothesis import strategies as st
 
+from metalrnn._tools.fuzz import arguments
 from metalrnn._tools.fuzz.arrays import integers
-from metalrnn._tools.fuzz.case import Case, Gates, Recurrent
+from metalrnn._tools.fuzz.case import TORCH_MODES, Case, Gates, Recurrent
+from metalrnn._tools.fuzz.cells import CELLS, OF_GATES
 from metalrnn._tools.fuzz.draw_program import draw_program
+from metalrnn._tools.fuzz.extremes import NETCDF_FILL, draw_exponent, draw_extreme, with_extreme
+from metalrnn._tools.fuzz.protocol import Abilities
 from metalrnn._tools.fuzz.sampler import Sampler, weighted
-from metalrnn._tools.fuzz.targets import Abilities
 from metalrnn.backend.preference import SHORT_LAUNCHES, SHORT_SUMS
 
 _WORK = 6_000_000  # see `Recurrent.work`: 10 ms of the reference
@@ -45,14 +48,14 @@ def _pattern(odds: int) -> Callable[[Sampler], int | None]:
     return lambda sampler: sampler.below(256) if sampler.one_in(odds) else None
 
 
-# The things that a call is drawn from, and that a sequence changes one at a time. Some are not yet
-# the field of their name: `_Recurrents.realised` makes them agree with each other.
+# A call is drawn as these independent traits, which a sequence changes one at a time.
+# `_Recurrents.realised` turns them into the fields of a valid call.
 _TRAITS: dict[str, Callable[[Sampler], Any]] = {
     **dict.fromkeys(_AXES, Sampler.size),
     "same": _of({None: 8, ("steps", "batch"): 1, ("hidden_size", "input_size"): 1}),
     "fill": _of({None: 45, -1: 1, 0: 1, 1: 1}),  # H against the size that a preferred kernel holds
     "empty": _of({None: 60, "steps": 1, "batch": 1}),
-    "kind": _of({"lstm": 3, "gru": 2}),
+    "kind": Sampler.seed,
     "num_layers": _of({1: 5, 2: 2, 3: 2}),
     "bias": _of({True: 4, False: 1}),
     "batch_first": _of({False: 1, True: 1}),
@@ -77,6 +80,11 @@ _TRAITS: dict[str, Callable[[Sampler], Any]] = {
     "resets": _pattern(5),
     "nan_at": _pattern(25),
     "views": lambda sampler: sampler.views(_ARGUMENTS),
+    "extreme": draw_extreme,
+    "gradient_exponent": draw_exponent,
+    "packed": _of({False: 3, True: 1}),
+    "torch_mode": _of({"": 5} | dict.fromkeys(TORCH_MODES, 1)),
+    "warm": _of({False: 1, True: 1}),
 }
 # None repeats a call. New weights count for more, since every optimiser step brings them.
 _CHANGES = (None, "weight_seed", "weight_seed", "mode", "dropout", *_TRAITS)
@@ -117,7 +125,7 @@ def cases(abilities: Abilities) -> st.SearchStrategy[Case]:
 
 def _epoch(traits: dict[str, Any], abilities: Abilities) -> list[dict[str, Any]]:
     """Training steps, then inference on the same module and shape."""
-    # The CPU and the PyTorch modules replay the third call of a kind from a recording.
+    # Three calls of a shape show a cache that goes stale. On our GPUs they would be too slow.
     seeds = [traits["seed"] ^ n for n in range(3 if abilities.device in ("cpu", None) else 1)]
     return [traits | {"mode": m, "seed": seed} for m in ("training", "inference") for seed in seeds]
 
@@ -126,16 +134,16 @@ class _Preferences:
     """Picks kernels to prefer, so that those for large sizes are checked on small ones too."""
 
     def __init__(self, kernels: tuple[str, ...]) -> None:
-        # By the kind of call, the groups of kernels that compete for one job.
-        self._groups: dict[str, dict[str, list[str]]] = {"lstm": {}, "gru": {}, "program": {}}
+        # By the kind of call, the groups of kernels that compete for one task.
+        self._groups: dict[str, dict[str, list[str]]] = {kind: {} for kind in (*CELLS, "program")}
         for name in (*kernels, SHORT_LAUNCHES, SHORT_SUMS) if kernels else ():
-            cell, loop = re.search("lstm|gru", name), re.search("(forward|backward)_", name)
-            job = loop[0] if loop else name.partition("[")[0]
+            cell, loop = re.search("|".join(CELLS), name), re.search("(forward|backward)_", name)
+            task = loop[0] if loop else name.partition("[")[0]
             for kind in [cell[0]] if cell else self._groups:
-                self._groups[kind].setdefault(job, []).append(name)
+                self._groups[kind].setdefault(task, []).append(name)
 
     def chosen(self, seed: int, kind: str) -> tuple[str, ...]:
-        """None for a quarter of the seeds; else one kernel each for most of the jobs."""
+        """None for a quarter of the seeds; else one kernel each for most of the tasks."""
         if seed % 4 == 0:
             return ()
         groups = self._groups[kind].values()
@@ -147,6 +155,7 @@ class _Preferences:
 class _Recurrents:
     def __init__(self, abilities: Abilities, preferences: _Preferences) -> None:
         self._abilities, self._preferences = abilities, preferences
+        self._kinds = weighted({k: c.frequency for k, c in CELLS.items() if k in abilities.kinds})
 
     def realised(self, traits: dict[str, Any]) -> Recurrent:
         """The nearest call to the traits that is valid, quick, and meant for this target."""
@@ -155,8 +164,8 @@ class _Recurrents:
             fields[same[1]] = fields[same[0]]
         if empty := fields.pop("empty"):
             fields[empty] = 0
-        if fields["kind"] not in abilities.kinds:
-            fields["kind"] = abilities.kinds[0]
+        extreme = fields.pop("extreme")
+        fields["kind"] = self._kinds[traits["kind"] % len(self._kinds)]
         fields["prefer"] = self._preferences.chosen(traits["prefer"], fields["kind"])
         held = re.findall(r"\bsize=(\d+)", " ".join(fields["prefer"]))
         if (fill := fields.pop("fill")) is not None and held:
@@ -167,6 +176,8 @@ class _Recurrents:
             fields["dtype"] = "float32"
         if not abilities.is_library:
             fields |= {"container": "array", "late_backward": False, "nan_at": None}
+        if abilities.is_drop_in and fields["packed"]:
+            fields |= {"lengths": fields["lengths"] or fields["seed"], "resets": None}
         if fields["dropout"]:  # it acts between layers
             fields["num_layers"] = max(fields["num_layers"], 2)
         if fields["unbatched"]:
@@ -178,13 +189,14 @@ class _Recurrents:
         fields["proj_size"] = 0  # it follows the hidden size, which may yet be cut
         call = _affordable(Recurrent(**fields))
 
-        T, B, H, is_lstm = call.steps, call.batch, call.hidden_size, call.kind == "lstm"
-        share = traits["proj_size"] if is_lstm else 0
+        T, B, H = call.steps, call.batch, call.hidden_size
+        share = traits["proj_size"] if call.cell.may_project else 0
         gradients = () if call.mode == "inference" else call.gradients
-        return replace(
+        call = replace(
             call,
             proj_size=min(int(share * H) + 1, H - 1) if share else 0,
-            gradients=tuple(name for name in gradients if is_lstm or name != "grad_c"),
+            gradients=tuple(name for name in gradients if name in call.cell.gradients),
+            gradient_exponent=call.gradient_exponent if gradients else 0,
             lengths=_lengths(fields["lengths"], T, B),
             resets=_resets(fields["resets"], T, B),
             nan_at=None
@@ -193,6 +205,21 @@ class _Recurrents:
             # Large recurrent weights make a long sequence chaotic, and then any result passes.
             scales={} if T > 8 and "weights" in call.scales else call.scales,
         )
+        # Where the target has dropout masks of its own, the reference cannot judge extreme values.
+        if extreme and (abilities.is_library or not call.drops):
+            call = with_extreme(call, extreme)
+        if not abilities.is_drop_in:
+            return replace(call, packed=False, torch_mode="", warm=False)
+        return _fit_for_torch(call)
+
+
+def _fit_for_torch(call: Recurrent) -> Recurrent:
+    """Leaves out what torch's own tools cannot take."""
+    can_pack = bool(call.lengths) and 0 not in arguments.step_controls(call)["lengths"]
+    call = replace(call, packed=call.packed and can_pack and call.resets is None)
+    if call.torch_mode == "saved-tensor hooks":  # one NaN or huge value would spoil all the others
+        call = replace(call, nan_padding=False, outliers={}, scales={})
+    return call
 
 
 def _affordable(call: Recurrent) -> Recurrent:
@@ -232,7 +259,7 @@ def _gates(sampler: Sampler, abilities: Abilities, preferences: _Preferences) ->
     leading = [
         sampler.below(5) + 1 if not sampler.one_in(30) else 0 for _ in range(sampler.below(3))
     ]
-    scale = sampler.pick((1.0, 8.0, _SATURATING))
+    scale = sampler.pick((1.0, 8.0, _SATURATING, _SATURATING, 1e20, NETCDF_FILL))
     return Gates(
         shape=(*leading, sampler.size()),
         dtype="float64" if sampler.one_in(4) and abilities.float64 else "float32",
@@ -240,6 +267,7 @@ def _gates(sampler: Sampler, abilities: Abilities, preferences: _Preferences) ->
         container=sampler.pick(("array", "tensor", "tensor")),
         seed=sampler.seed(),
         scales=dict.fromkeys(sampler.subset(("preactivation", "c_prev")), scale),
-        prefer=preferences.chosen(sampler.seed(), "lstm"),
+        prefer=preferences.chosen(sampler.seed(), OF_GATES),
+        gradient_exponent=draw_exponent(sampler),
         views=sampler.views(("preactivation", "c_prev", "grad_h", "grad_c")),
     )

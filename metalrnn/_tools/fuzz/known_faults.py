@@ -101,5 +101,8 @@ CASES: dict[str, Case] = {
         *_lstm(scales={"biases": 120.0, "c0": 120.0}),
         Gates(shape=(3, 8), gradients=_ALL[1:], scales={"preactivation": 120.0, "c_prev": 120.0}),
     ),
+    "a saturated gate is exactly zero": _lstm(outliers={"x": (7, 1e20)})
+    + _lstm(outliers={"x": (7, 9.97e36)}),
+    "tiny gradients": _lstm(gradient_exponent=-40),
     "a NaN stays in its row": _lstm(nan_at=(1, 0), lengths=(4, 2), nan_padding=True),
 }

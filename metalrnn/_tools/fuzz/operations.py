@@ -110,7 +110,7 @@ OPTIONS: dict[str, schema.Reader] = {
     "shape": schema.shape,
     "dtype": schema.one_of(*DTYPES),
     "seed": schema.seed,
-    "scale": schema.scale,
+    "scale": schema.real(0, 1e6),
     "whole": schema.pair(_number, _number),
     "specials": schema.flag,
     "value": schema.satisfying(

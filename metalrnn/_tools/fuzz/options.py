@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from metalrnn._tools.fuzz import arguments
 from metalrnn._tools.fuzz.case import Recurrent
-from metalrnn._tools.fuzz.targets import FactoryTarget, Refused
+from metalrnn._tools.fuzz.protocol import Refused
+from metalrnn._tools.fuzz.targets import FactoryTarget
 
 # An LSTM can be complete without these, so any exception on the simplest use of one is a refusal.
 _EXTRAS = (
@@ -44,9 +45,9 @@ class MissingOptions:
             self._failures[key] = None
             inputs = arguments.build(arguments.inputs(probe)) | arguments.step_controls(probe)
             try:
-                network = self._target.network(probe)
-                network.load(arguments.build(arguments.weights(probe)))
-                _, backward = network.run(probe, inputs, 0)
+                module = self._target.module(probe)
+                module.load(arguments.build(arguments.weights(probe)))
+                _, backward = module.run(probe, inputs, 0)
                 if probe.gradients:
                     backward()
             except Exception as error:

@@ -2,9 +2,11 @@
 
 from metalrnn._tools.fuzz.case import Call, Gates, TensorProgram
 from metalrnn._tools.fuzz.casefile import changed_fields
+from metalrnn._tools.fuzz.cells import CELLS
 from metalrnn._tools.fuzz.runner import Finding, Summary
 
-_KINDS = {"lstm": "LSTM", "gru": "GRU", "gates": "gates", "program": "tensor programs"}
+_KINDS = {kind: cell.title for kind, cell in CELLS.items()}
+_KINDS |= {"gates": "gates", "program": "tensor programs"}
 _SIZES = {"steps": "T", "batch": "B", "input_size": "I", "hidden_size": "H"}
 
 

@@ -10,6 +10,7 @@ from metalrnn._tools.fuzz.arrays import VIEWS
 Reader: TypeAlias = Callable[[Any, str], Any]
 
 MAX_ELEMENTS = 2**22  # of one array
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Invalid(ValueError):
@@ -85,5 +86,6 @@ def shape(value: Any, where: str) -> tuple[int, ...]:
 flag = satisfying(lambda value: type(value) is bool, "true or false")
 text = satisfying(lambda value: type(value) is str, "a string")
 seed = integer(0, 2**64 - 1)
-scale = real(0, 1e6)
+scale = real(0, _LARGEST_FLOAT32)
+outlier = pair(integer(0, 2**32), real(-_LARGEST_FLOAT32, _LARGEST_FLOAT32))
 view = pair(one_of(*VIEWS), integer(0, 7))

@@ -3,13 +3,16 @@
 import inspect
 import re
 from collections.abc import Iterator
+from importlib import resources
 from typing import Any
 
 from metalrnn._tools.fuzz import arrays
 from metalrnn._tools.fuzz.case import Call, Gates, Recurrent, TensorProgram
+from metalrnn._tools.fuzz.cells import CELLS
 from metalrnn._tools.fuzz.check_program import MISSING_CHECK
 from metalrnn._tools.fuzz.check_recurrent import ONE_MASK
 from metalrnn._tools.fuzz.compare import Problem
+from metalrnn._tools.fuzz.protocol import Abilities, Interface, Target
 from metalrnn._tools.fuzz.runner import Finding
 from metalrnn._tools.fuzz.script_calls import (
     ArrayWriter,
@@ -19,9 +22,8 @@ from metalrnn._tools.fuzz.script_calls import (
     program_lines,
 )
 from metalrnn._tools.fuzz.spelling import Source
-from metalrnn._tools.fuzz.targets import Abilities, Interface, Target
 
-# What a script may use, each after those that use it.
+# The functions that a script may paste. Each is listed after the functions that call it.
 _HELPERS = (
     *(arrays.contents, arrays.as_tensor, arrays.bounded, arrays.bounded_rows),
     *(arrays.layout_of, arrays.as_view, arrays.integers, arrays.uniform),
@@ -50,7 +52,7 @@ def reproduction(
         factory, device = "torch.nn.{}", name
     else:
         factory, device = f"{module}.{name}", None
-    factories = {cell: factory.format(cell.upper()) for cell in ("lstm", "gru")}
+    factories = {kind: factory.format(cell.class_name) for kind, cell in CELLS.items()}
     writer = ArrayWriter(factories, device)
     if interface.uses_torch:
         writer = TorchWriter(factories, device, interface.packs)
@@ -61,6 +63,8 @@ def reproduction(
     for helper in _HELPERS:
         if re.search(rf"\b{helper.__name__}\(", body):
             body = f"{_without_annotations(helper)}\n{body}"
+    if interface.uses_torch and re.search(r"\bprepared\(", body):
+        body = f"{_torch_modes_source()}\n\n{body}"
     imports = [line for use, line in _IMPORTS.items() if use in body]
     return "\n".join([*dict.fromkeys([*imports, f"import {module}"]), "", body])
 
@@ -107,6 +111,12 @@ def _with_assertion(lines: Lines, problem: Problem, call: Call, writer: ArrayWri
     if lines.backward and raw not in ("y", "h", "c"):
         return lines._replace(backward=lines.backward + check)
     return lines._replace(forward=lines.forward + check)
+
+
+def _torch_modes_source() -> str:
+    """The file less its docstring. It is read, since importing it would load torch here."""
+    source = (resources.files(__package__) / "torch_modes.py").read_text(encoding="utf-8")
+    return source.split('"""', 2)[2].lstrip()
 
 
 def _without_annotations(function: Any) -> str:

@@ -51,7 +51,9 @@ class ArrayWriter:
             self._loaded[rnn] = weights
             items = (f"    {name!r}: {_expression(spec)}," for name, spec in weights.items())
             lines += ["weights = {", *items, "}"]
-            lines += [line for n, r in weights.items() for line in _nans(f"weights[{n!r}]", r)]
+            lines += [
+                line for n, r in weights.items() for line in _replacements(f"weights[{n!r}]", r)
+            ]
             lines += self._load(rnn)
 
         specs, controls = arguments.inputs(call), arguments.step_controls(call)
@@ -125,30 +127,44 @@ class TorchWriter(ArrayWriter):
             made = f"tensor({name})" if name in call.views else f"torch.tensor({name}).to(device)"
             is_leaf = name in ("x", "h0", "c0") and not is_inference
             lines.append(f"{name} = {made}.requires_grad_()" if is_leaf else f"{name} = {made}")
-        if call.drops:
-            lines.append(f"torch.manual_seed({call.dropout_seed})")
         lines.append(f"{rnn}.train({call.mode == 'training'})")
 
         x, tools = Source("x"), Source("torch.nn.utils.rnn")
         controls = _named([name for name in ("lengths", "resets") if name in names])
-        packs = self._packs and "lengths" in controls
+        packs = (self._packs or call.packed) and "lengths" in controls
         if packs:
             lengths = controls.pop("lengths").tolist()
             x = tools.pack_padded_sequence(x, lengths, call.batch_first, enforce_sorted=False)
-        forward = rnn(x, *_state(call), **controls)
-        statement = f"{_outputs(call)} = {forward}"
-        lines += ["with torch.no_grad():", f"    {statement}"] if is_inference else [statement]
+        function, statements = rnn, []
+        if call.torch_mode or call.warm:
+            function, state = Source("function"), next(iter(_state(call)), None)
+            made = str(Source("prepared")(rnn, call.torch_mode, call.warm, x, state, **controls))
+            statements.append(f"function = {made}")
+        if call.drops:
+            statements.append(f"torch.manual_seed({call.dropout_seed})")
+        forward = function(x, *_state(call), **controls)
+        statements += _in_torch_mode(call, f"{_outputs(call)} = {forward}")
+        lines += _inside("torch.no_grad()", statements) if is_inference else statements
         if packs:
             padded = tools.pad_packed_sequence(Source("y"), call.batch_first, 0.0, call.steps)
             lines.append(f"y, _ = {padded}")
 
         outputs = [Source(name.removeprefix("grad_")) for name in call.gradients]
+        incoming = list(map(Source, call.gradients))
         backward = [
             f"{rnn}.zero_grad()",
-            str(Source("torch.autograd.backward")(outputs, list(map(Source, call.gradients)))),
+            *_in_torch_mode(call, str(Source("torch.autograd.backward")(outputs, incoming))),
             f"parameters = {{n.split('.')[-1]: p for n, p in {rnn}.named_parameters()}}",
         ]
         return Lines(lines, backward if outputs else [], f"{forward}[0].data.cpu()")
+
+
+def _in_torch_mode(call: Recurrent, statement: str) -> list[str]:
+    return _inside(f"entered({call.torch_mode!r})", [statement]) if call.torch_mode else [statement]
+
+
+def _inside(context: str, statements: list[str]) -> list[str]:
+    return [f"with {context}:", *(f"    {statement}" for statement in statements)]
 
 
 def _step(name: str, step: Statement, device: str | None) -> str:
@@ -190,11 +206,15 @@ def _named(names: list[str] | tuple[str, ...], suffix: str = "") -> dict[str, So
 
 
 def _state(call: Recurrent) -> list[Source]:
-    return [Source("(h0, c0)" if call.kind == "lstm" else "h0")] if call.state else []
+    return [_joined(call, call.cell.initial_states)] if call.state else []
 
 
 def _outputs(call: Recurrent) -> str:
-    return "y, (h, c)" if call.kind == "lstm" else "y, h"
+    return f"y, {_joined(call, call.cell.states)}"
+
+
+def _joined(call: Recurrent, names: tuple[str, ...]) -> Source:
+    return Source(repr(call.cell.joined(list(map(Source, names)))))
 
 
 def _expression(spec: ArraySpec) -> Source:
@@ -207,9 +227,12 @@ def _arrays(specs: dict[str, ArraySpec]) -> list[str]:
     lines = []
     for name, spec in specs.items():
         lines.append(f"{name} = {_expression(spec)}")
-        lines += _nans(name, spec)
+        lines += _replacements(name, spec)
     return lines
 
 
-def _nans(name: str, spec: ArraySpec) -> list[str]:
-    return [f"{name}[{spell_index(index)}] = np.nan" for index in spec.nans]
+def _replacements(name: str, spec: ArraySpec) -> list[str]:
+    return [
+        f"{name}[{spell_index(index)}] = {'np.nan' if math.isnan(value) else repr(value)}"
+        for index, value in spec.replaced
+    ]

@@ -1,4 +1,4 @@
-"""A case's simpler neighbours, the boldest first. They work on its fields, not on its draws."""
+"""Simpler variants of a case, the largest cuts first. They change its fields, not its draws."""
 
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, replace
@@ -39,7 +39,7 @@ def _simpler_calls(call: Call) -> Iterator[Call]:
 
 
 def _smaller_recurrents(call: Recurrent) -> Iterator[Recurrent]:
-    """Bold steps matter where each failure costs a new process."""
+    """Large cuts come first, since each attempt that crashes costs a new process."""
     sizes = {axis: getattr(call, axis) for axis in _AXES}
     yield Recurrent(call.kind)
     yield Recurrent(
@@ -73,6 +73,8 @@ def _plainer(call: Recurrent | Gates) -> Iterator[Call]:
         yield replace(call, gradients=tuple(other for other in call.gradients if other != name))
     for name in call.views:
         yield replace(call, views={k: v for k, v in call.views.items() if k != name})
+    if isinstance(call, Recurrent):
+        yield replace(call, outliers={k: (0, value) for k, (_, value) in call.outliers.items()})
     for name in call.scales:
         yield replace(call, scales={k: v for k, v in call.scales.items() if k != name})
 
@@ -104,7 +106,7 @@ def _simpler_programs(program: TensorProgram) -> Iterator[TensorProgram]:
 
 
 def _without(steps: tuple[Statement, ...], number: int, replacement: int) -> tuple[Statement, ...]:
-    """Those that used the step's result get the replacement's."""
+    """Drop a step. The steps that used its result use that of step `replacement`."""
     return tuple(
         replace(
             step,

@@ -19,7 +19,7 @@ from hypothesis.database import InMemoryExampleDatabase
 
 from metalrnn._tools.fuzz import draw
 from metalrnn._tools.fuzz.case import Case
-from metalrnn._tools.fuzz.targets import Abilities
+from metalrnn._tools.fuzz.protocol import Abilities
 
 _BYTES = 4096  # several times what the longest case draws
 

@@ -1,4 +1,4 @@
-"""Modules with the interface of `torch.nn.LSTM` or `torch.nn.GRU`, as targets."""
+"""Modules with the interface of `torch.nn.LSTM`, `GRU` or `RNN`, as targets."""
 
 import functools
 import inspect
@@ -9,17 +9,19 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from metalrnn._tools.fuzz import torch_modes
 from metalrnn._tools.fuzz.arrays import Array, layout_of
 from metalrnn._tools.fuzz.case import Recurrent
-from metalrnn._tools.fuzz.targets import Interface, Refused, Results, TargetError
+from metalrnn._tools.fuzz.cells import CELLS
+from metalrnn._tools.fuzz.protocol import Interface, Refused, Results, TargetError
 
 
 def torch_factories(device: str) -> dict[str, Callable[..., Any]]:
     if not getattr(torch, device).is_available():
         raise TargetError(f"torch {torch.__version__} finds no {device} device here")
     return {
-        "lstm": functools.partial(torch.nn.LSTM, device=device),
-        "gru": functools.partial(torch.nn.GRU, device=device),
+        kind: functools.partial(getattr(torch.nn, cell.class_name), device=device)
+        for kind, cell in CELLS.items()
     }
 
 
@@ -36,6 +38,7 @@ class TorchModule:
         self._device = self._parameters["weight_ih_l0"].device
         self._keywords = inspect.signature(module.forward).parameters
         self.interface = Interface(uses_torch=True, packs="lengths" not in self._keywords)
+        self._prepared: tuple[Recurrent, Any] | None = None  # the last call, and its graph
 
     def load(self, weights: dict[str, Array]) -> None:
         with torch.no_grad():
@@ -46,23 +49,22 @@ class TorchModule:
         self, call: Recurrent, inputs: dict[str, Array], seed: int | None
     ) -> tuple[Results, Callable[[], Results]]:
         given = {name: self._tensor(data) for name, data in inputs.items()}
-        leaves = {name: given[name] for name in ("x", "h0", "c0") if name in given}
+        leaves = {name: given[name] for name in ("x", *call.cell.initial_states) if name in given}
         for leaf in leaves.values():
             leaf.requires_grad_(call.mode != "inference")
-        if seed is not None and call.drops:
-            torch.manual_seed(seed)
         self._module.train(call.mode == "training")
         with torch.set_grad_enabled(call.mode != "inference"):
-            outputs = self._forward(call, given)
+            outputs = self._forward(call, given, seed)
 
         def backward() -> Results:
             if not call.gradients:
                 return {}
             self._module.zero_grad()
-            torch.autograd.backward(
-                [outputs[name.removeprefix("grad_")] for name in call.gradients],
-                [given[name] for name in call.gradients],
-            )
+            with torch_modes.entered(call.torch_mode):
+                torch.autograd.backward(
+                    [outputs[name.removeprefix("grad_")] for name in call.gradients],
+                    [given[name] for name in call.gradients],
+                )
             return {
                 f"grad_{name}": _array(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
                 for name, leaf in (leaves | self._parameters).items()
@@ -70,25 +72,36 @@ class TorchModule:
 
         return {name: _array(value) for name, value in outputs.items()}, backward
 
-    def _forward(self, call: Recurrent, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        x = given["x"]
-        state = (given["h0"], given["c0"]) if "c0" in given else given.get("h0")
-        controls = {
-            n: given[n] for n in ("lengths", "resets") if n in given and n in self._keywords
-        }
-        if "resets" in given and "resets" not in controls:
+    def _forward(
+        self, call: Recurrent, given: dict[str, torch.Tensor], seed: int | None
+    ) -> dict[str, torch.Tensor]:
+        x: Any = given["x"]
+        cell = call.cell
+        state = cell.joined([given[name] for name in cell.initial_states]) if call.state else None
+        controls = {name: given[name] for name in ("lengths", "resets") if name in given}
+        if "resets" in controls and "resets" not in self._keywords:
             raise Refused("resets")
-        if "lengths" in given and "lengths" not in controls:
-            lengths = given["lengths"].cpu().contiguous()
+        packs = "lengths" in controls and (call.packed or self.interface.packs)
+        if packs:
+            lengths = controls.pop("lengths").cpu().contiguous()
             if not x.numel() or not lengths.all():
                 raise Refused("lengths of zero")
-            packed = pack_padded_sequence(x, lengths, call.batch_first, enforce_sorted=False)
-            y, final = self._module(packed, state, **controls)
+            x = pack_padded_sequence(x, lengths, call.batch_first, enforce_sorted=False)
+
+        rnn = self._module
+        if call.torch_mode or call.warm:
+            # A repeat of the call uses the same graph, so that a dropout seed fixed in it shows.
+            if self._prepared is None or self._prepared[0] is not call:
+                made = torch_modes.prepared(rnn, call.torch_mode, call.warm, x, state, **controls)
+                self._prepared = call, made
+            rnn = self._prepared[1]
+        if seed is not None and call.drops:
+            torch.manual_seed(seed)
+        with torch_modes.entered(call.torch_mode):
+            y, final = rnn(x, state, **controls)
+        if packs:
             y, _ = pad_packed_sequence(y, call.batch_first, total_length=call.steps)
-        else:
-            y, final = self._module(x, state, **controls)
-        states = dict(zip("hc", final, strict=True)) if call.kind == "lstm" else {"h": final}
-        return {"y": y, **states}
+        return {"y": y, **cell.split(final)}
 
     def _tensor(self, data: Array) -> torch.Tensor:
         """The same view, unless it is flipped: torch has no negative strides."""

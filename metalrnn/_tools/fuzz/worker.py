@@ -10,13 +10,16 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
+
+from numba.core import event as numba_event
 
 from metalrnn._tools.fuzz.case import Case, Recurrent
 from metalrnn._tools.fuzz.checker import Checker, Outcome
 from metalrnn._tools.fuzz.compare import Problem
-from metalrnn._tools.fuzz.targets import USUAL_INTERFACE, Abilities, Interface, Target, TargetError
+from metalrnn._tools.fuzz.protocol import USUAL_INTERFACE, Abilities, Interface, Target, TargetError
 from metalrnn.backend import events
 from metalrnn.backend.errors import DeviceError
 
@@ -25,6 +28,7 @@ __all__ = ["Target", "TargetError", "Worker"]
 TIMEOUT = 15.0  # seconds a case, on an idle machine
 _OPENING_SECONDS = 120.0  # on top of that, to import the target
 _COMPILE_FACTOR = 3  # each compile restarts the clock, with this many times the allowance
+_NUMBA_SECONDS = 60.0  # more while Numba compiles, as it does for the reference in every child
 _SLOW_WORK = 10**7  # a case gets the allowance once more for this much `Recurrent.work`
 _POLL_SECONDS = 0.25
 _LOG_LINES = 12
@@ -112,13 +116,16 @@ class Worker:
     def _exchange(self, request: object, seconds: float) -> Any:
         try:
             self._pipe.send(request)
-            allowed = seconds
-            while self._wait(allowed):
+            allowed, is_in_numba = seconds, False
+            while self._wait(allowed + _NUMBA_SECONDS * is_in_numba):
                 topic, content, self.cpu_seconds = self._pipe.recv()
                 if topic == "reply":
                     return content
-                events.compile_log.info(content)
-                allowed = _COMPILE_FACTOR * seconds
+                if topic == "compiling":
+                    events.compile_log.info(content)
+                    allowed = _COMPILE_FACTOR * seconds
+                else:
+                    is_in_numba = content
             problem = Problem("hang", f"no answer within {allowed:.0f} seconds")
         except (EOFError, OSError):
             problem = Problem("crash", self._crash_report())
@@ -167,6 +174,7 @@ class _Child(logging.Handler):
     def serve(self) -> None:
         events.compile_log.setLevel(logging.INFO)
         events.compile_log.addHandler(self)
+        numba_event.register("numba:compile", _NumbaWatcher(self._send))
         try:
             checker = Checker(self._pipe.recv())
         except (TargetError, DeviceError, ValueError) as error:
@@ -182,6 +190,21 @@ class _Child(logging.Handler):
         compilers = os.times()
         used = time.process_time() + compilers.children_user + compilers.children_system
         self._pipe.send((topic, content, used))
+
+
+class _NumbaWatcher(numba_event.Listener):  # type: ignore[misc]
+    """Says when Numba starts and stops compiling. One compile can start others."""
+
+    def __init__(self, send: Callable[[str, object], None]) -> None:
+        self._send, self._depth = send, 0
+
+    def on_start(self, event: object) -> None:
+        self._depth += 1
+        self._send("in Numba", True)
+
+    def on_end(self, event: object) -> None:
+        self._depth -= 1
+        self._send("in Numba", self._depth > 0)
 
 
 def _end_with_parent() -> None:

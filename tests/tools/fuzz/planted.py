@@ -7,6 +7,8 @@ import time
 import numpy as np
 
 import metalrnn as mr
+from metalrnn.refimpl.golden.lstm import LSTM
+from metalrnn.refimpl.golden.network import Run
 
 
 class Sound:
@@ -143,6 +145,48 @@ class TanhOverflows(Sound):
         return y, (np.where((np.abs(c) > 45).any(-1, keepdims=True), np.nan, h), c), tape
 
 
+def _clamped(step, limit):
+    return lambda u, v, *others: step(np.clip(u + v, -limit, limit), np.zeros_like(v), *others)
+
+
+class GatesStopShortOfZero(Sound):
+    """Both passes clamp the argument of exp, so a sigmoid is never less than 4e-18."""
+
+    limit = 40
+
+    def forward(self, x, state=None, lengths=None, resets=None, training=True, seed=0):
+        y, final, tape = super().forward(
+            x, state, lengths=lengths, resets=resets, training=training, seed=seed
+        )
+        if x.ndim < 3 or self.rnn.dropout:
+            return y, final, (tape, None)
+        cell = LSTM._replace(
+            step=_clamped(LSTM.step, self.limit),
+            step_backward=_clamped(LSTM.step_backward, self.limit),
+        )
+        run = Run(cell, self.rnn.state_dict(), x, state, lengths, resets, self.rnn.batch_first)
+        return run.y, run.final, (tape, run)
+
+    def backward(self, tape, **incoming):
+        tape, run = tape
+        if run is None:
+            return super().backward(tape, **incoming)
+        grad_y, *grad_state = map(incoming.get, ("grad_y", "grad_h", "grad_c"))
+        dx, d_state, dw = run.backward(grad_y, grad_state)
+        return mr.Gradients(dx, *d_state, dw)
+
+
+class GatesStopShortOfZeroLater(GatesStopShortOfZero):
+    """At 2e-35, which only values near the end of float32's range show."""
+
+    limit = 80
+
+
+class TinyGradientsAreFlushed(Sound):
+    def spoiled(self, g):
+        return {"x": np.where(np.abs(g.x) < 1e-9, 0, g.x)}
+
+
 class KeepsItsFirstWeights(Sound):
     is_loaded = False
 
@@ -170,6 +214,9 @@ class Aborts(Sound):
 class Hangs(Sound):
     def forward(self, x, state=None, **options):
         time.sleep(3600)
+
+
+RNN = Sound  # as many people name an LSTM
 
 
 def one_direction(input_size, hidden_size, num_layers=1, bias=True, batch_first=False):

@@ -59,9 +59,10 @@ def test_a_version_1_file_stands_for_the_same_arrays_for_ever():
     assert InProcess().run(casefile.loads(VERSION_1)).problem is None
 
 
-def test_every_drawn_case_survives_its_file():
-    stream = Stream(InProcess().abilities, 3)
-    for number in range(200):
+@pytest.mark.parametrize(("source", "count"), [(None, 200), ("metalrnn.torch:GRU", 40)])
+def test_every_drawn_case_survives_its_file(source, count):
+    stream = Stream(InProcess(source).abilities, 3)
+    for number in range(count):
         assert casefile.loads(casefile.dumps(stream[number])) == stream[number]
 
 
@@ -92,6 +93,10 @@ DAMAGED = {
     "NaN": (with_call(kind="lstm", dropout=float("nan")), "dropout must be a number"),
     "lengths": (with_call(kind="lstm", lengths=[2]), "lengths must be one for each row"),
     "resets": (with_call(kind="lstm", resets=[[0, 1]]), "resets and nan_at must be"),
+    "outlier": (with_call(kind="gru", outliers={"x": [0, 1e39]}), r"outliers.x\[1\] must be"),
+    "exponent": (with_call(kind="gru", gradient_exponent=-41), "from -40 to 0"),
+    "packed": (with_call(kind="gru", packed=True), "packed needs lengths"),
+    "projection": (with_call(kind="rnn_relu", hidden_size=2, proj_size=1), "has no proj_size"),
     "many weights": (with_call(kind="lstm", hidden_size=60_000), "too large"),
     "much work": (with_call(kind="lstm", steps=1000, hidden_size=1000), "too large"),
     "large array": (with_steps(array(2**20, 2**20)), "too large"),

@@ -69,6 +69,11 @@ def test_a_hang_is_a_finding(fuzz, tmp_path, monkeypatch):
     assert casefile.load(saved(tmp_path / "fuzz-findings"))
 
 
+def test_the_references_compile_does_not_count_against_the_timeout(fuzz, tmp_path):
+    path = casefile.save((Recurrent(mode="training", gradients=("grad_y",)),), tmp_path, "")
+    assert fuzz("--target", "torch:cpu", "--replay", path, "--timeout", 1).exit_code == 0
+
+
 def test_what_earlier_cases_left_behind_goes_into_the_case_file(fuzz, tmp_path):
     assert fuzz(*target("CachesByShapeAlone")).exit_code == 1
     path = saved(tmp_path / "fuzz-findings")

@@ -49,11 +49,23 @@ def test_torch_is_clean_and_what_it_lacks_is_skipped():
     assert summary.skipped.keys() <= {"resets", "lengths of zero", "no steps"}
 
 
-@pytest.mark.parametrize("source", ["metalrnn.torch:LSTM", "metalrnn.torch:GRU"])
+@pytest.mark.parametrize("source", [f"metalrnn.torch:{name}" for name in ("LSTM", "GRU", "RNN")])
 def test_our_torch_modules_are_clean_and_lack_nothing(source):
     summary = fuzz(InProcess(source), cases=40)
     assert summary.finding is None
     assert not summary.skipped
+
+
+@pytest.mark.parametrize(
+    ("source", "kinds"),
+    [
+        ("torch.nn:RNN", ("rnn_tanh", "rnn_relu")),
+        ("torch.nn:GRU", ("gru",)),
+        ("tests.tools.fuzz.planted:RNN", ("lstm",)),
+    ],
+)
+def test_a_factorys_name_and_arguments_tell_its_cells(source, kinds):
+    assert InProcess(source).abilities.kinds == kinds
 
 
 def test_options_that_a_factory_does_not_take_are_skipped():

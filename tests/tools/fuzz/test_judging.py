@@ -89,6 +89,44 @@ def test_the_kind_of_fault_is_told_where_it_can_be(name, spoil, likely):
     assert problem_of(reference, name, spoil(reference.want[name])).likely == likely
 
 
+def test_tiny_gradients_are_judged_at_their_own_size():
+    usual, tiny = reference_of(TRAINED), reference_of(replace(TRAINED, gradient_exponent=-40))
+    want = usual.want["grad_x"] * 2.0**-40
+    tiny.judge({"grad_x": want + 1.9e-5 * 2.0**-40, "y": usual.want["y"] + 1.9e-5}, [])
+    assert "limit 2e-05" in problem_of(tiny, "grad_x", want + 2.1e-5 * 2.0**-40).detail
+
+
+@pytest.mark.parametrize("value", [1e20, -9.97e36, 3e38])
+def test_one_huge_input_gets_the_plain_tolerance(value):
+    reference = reference_of(replace(TRAINED, outliers={"x": (7, value)}))
+    want = reference.want["grad_weight_ih_l0"]
+    assert "limit 2e-05" in problem_of(reference, "grad_weight_ih_l0", want + 1e-4).detail
+    assert problem_of(reference, "y", reference.want["y"] * np.nan).likely == "NaN"
+
+
+def test_a_result_near_the_end_of_float32_may_overflow_and_a_smaller_one_may_not():
+    def relu_on(value):
+        return reference_of(Recurrent("rnn_relu", 4, 2, 3, 5, 3, scales={"x": value}))
+
+    infinite = np.full((4, 2, 5), np.inf)
+    relu_on(3e38).judge({"y": infinite}, [])
+    assert "got inf" in problem_of(relu_on(1e35), "y", infinite).detail
+
+
+def test_a_gradient_may_come_from_either_side_of_a_kink_that_rounding_can_cross():
+    call = Recurrent("rnn_relu", mode="training", gradients=("grad_y",))
+    inputs = {"x": np.ones((1, 1, 1), "float32"), "grad_y": np.ones((1, 1, 1), "float32")}
+
+    def with_sum(total):
+        values = {"weight_ih_l0": [[0.5]], "weight_hh_l0": [[0.5]], "bias_hh_l0": [0]}
+        values["bias_ih_l0"] = [total - 0.5]
+        return Reference(call, {n: np.array(v, "float32") for n, v in values.items()}, inputs)
+
+    off = np.zeros((1, 1, 1))
+    with_sum(2.0**-25).judge({"grad_x": off}, [])
+    assert problem_of(with_sum(1e-4), "grad_x", off).likely == "all zero"
+
+
 def test_a_lost_nan_is_wrong():
     reference = reference_of(replace(TRAINED, nan_at=(1, 0)))
     assert "wanted nan" in problem_of(reference, "y", np.nan_to_num(reference.want["y"])).detail

@@ -26,6 +26,9 @@ LSTM_FAULTS = {
     "OneDropoutMask": "Likely: one dropout mask for every call",
     "DropoutStaysOnAfterTraining": "y is wrong",
     "TanhOverflows": "Likely: NaN",
+    "GatesStopShortOfZero": "is wrong",
+    "GatesStopShortOfZeroLater": "is wrong",
+    "TinyGradientsAreFlushed": "grad_x is wrong",
     "KeepsItsFirstWeights": "is wrong",
 }
 
