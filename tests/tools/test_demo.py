@@ -52,7 +52,20 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, newl
     assert text.read(tmp_path / "a.txt") == PROSE
 
 
-def test_one_broken_byte_leaves_utf8_as_utf8(tmp_path):
+@pytest.mark.parametrize(
+    ("prose", "encoding"),
+    [
+        ("Съешь ещё этих мягких французских булок, да выпей же чаю.\n", "cp1251"),
+        ("吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n", "shift_jis"),
+    ],
+    ids=["Russian", "Japanese"],
+)
+def test_other_scripts_read_from_their_own_encodings(tmp_path, prose, encoding):
+    (tmp_path / "a.txt").write_bytes((5 * prose).encode(encoding))
+    assert text.read(tmp_path / "a.txt") == 5 * prose
+
+
+def test_utf8_that_ends_in_half_a_character_is_still_utf8(tmp_path):
     (tmp_path / "a.txt").write_bytes(PROSE.encode() + b"\xe2\x80")
     assert text.read(tmp_path / "a.txt") == PROSE + text.UNKNOWN
 
@@ -65,10 +78,10 @@ def test_one_broken_byte_leaves_utf8_as_utf8(tmp_path):
         (b"hello", "has 5 characters"),
         (bytes(5000), "binary"),
         (np.random.default_rng(0).bytes(5000), "binary"),
-        (np.arange(5000, dtype=np.int16).tobytes(), "binary"),
+        (np.linspace(0, 1, 5000).tobytes(), "binary"),
         (None, "cannot read"),
     ],
-    ids=["empty", "blank", "short", "zeros", "random", "integers", "missing"],
+    ids=["empty", "blank", "short", "zeros", "random", "floats", "missing"],
 )
 def test_an_unusable_file_gets_one_line(tmp_path, data, message):
     if data is not None:

@@ -1,11 +1,11 @@
 """Reads a text file however it was saved, and turns it into character numbers."""
 
-import codecs
 import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import chardet
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,16 +13,7 @@ MAX_BYTES = 2**23  # the demo never gets through more
 MIN_CHARACTERS = 40
 MAX_ALPHABET = 512
 UNKNOWN = "\N{REPLACEMENT CHARACTER}"
-
-# UTF-32's marks start with UTF-16's, so they come first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f]")  # a sample must not drive the terminal
 
 
 class Corpus(NamedTuple):
@@ -33,7 +24,7 @@ class Corpus(NamedTuple):
 
 
 def bundled() -> str:
-    """Python's own help topics. They quote each other, which would leak into the held-out part."""
+    """Python's own help topics, less the repeats, which would leak into the held-out part."""
     from pydoc_data.topics import topics
 
     return "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
@@ -46,10 +37,10 @@ def read(path: Path) -> str:
             data = file.read(MAX_BYTES)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    text = data.decode(_encoding(data), errors="replace")
-    # One stray byte does not make a file binary.
-    if len(_CONTROL.findall(text)) + text.count(UNKNOWN) > 1 + len(text) // 50:
+    encoding = chardet.detect(data, max_bytes=MAX_BYTES)["encoding"]
+    if encoding is None:
         raise ValueError(f"{path} is a binary file; expected text")
+    text = data.decode(encoding, errors="replace")  # the limit may have cut a character in two
     text = _CONTROL.sub("", re.sub(r"\r\n?", "\n", text))
     if not text.strip():
         raise ValueError(f"{path} is empty; expected text")
@@ -66,18 +57,3 @@ def corpus(text: str) -> Corpus:
     codes = np.fromiter((number.get(c, len(known)) for c in text), np.intp, len(text))
     alphabet = "".join(known) + UNKNOWN * (len(counts) > len(known))
     return Corpus(alphabet, *np.split(codes, [len(codes) * 17 // 20, len(codes) * 9 // 10]))
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 has a zero byte in every space and Latin letter, always on the same side.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if abs(even - odd) > 1 + len(data) // 32:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    # Other encodings hardly ever form UTF-8's sequences by chance.
-    text = data.decode("utf-8", errors="replace")
-    broken = text.count(UNKNOWN)
-    sequences = len(text) - len(text.encode("ascii", errors="ignore")) - broken
-    return "utf-8" if sequences >= broken else "cp1252"

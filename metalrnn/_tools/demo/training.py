@@ -42,7 +42,7 @@ def train(
 ) -> int:
     """Leave the model with the weights that validated best, and return their step.
 
-    A short text is learnt by heart long before the last step, and then predicts nothing new.
+    On a short text the model overfits long before the last step.
     """
     adam, codes = Adam(model.weights), corpus.training
     T = min(sizes.window, len(codes) - 1)
