@@ -32,7 +32,7 @@ def _positive(context: click.Context, option: click.Parameter, value: float | No
 @click.option(
     "--target",
     metavar="T",
-    help="Someone else's LSTM instead: torch:cpu, torch:mps, torch:cuda or package.module:factory.",
+    help="Someone else's modules instead: torch:cpu, torch:mps, torch:cuda or package.module:factory.",
 )
 @click.option(
     "--seed", metavar="S", type=int, default=0, show_default=True, help="Fixes the cases."
@@ -71,7 +71,7 @@ def command(
     replay: Path | None,
     timeout: float,
 ) -> None:
-    """Check a device, or any other LSTM, on random cases against the float64 reference.
+    """Check a device, or any other LSTM, GRU or RNN, against the float64 reference.
 
     It stops at the first finding, which is shrunk, saved and explained. With neither --cases nor
     --seconds it stops after 2,000 cases or 50 seconds.

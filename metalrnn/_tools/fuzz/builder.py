@@ -27,7 +27,7 @@ _FLOAT_CONTENTS: tuple[dict[str, Any], ...] = (
 
 
 class Builder:
-    """Tensors are known by the numbers of their steps."""
+    """A tensor is named by the number of the step that made it."""
 
     def __init__(self, sampler: Sampler, float64: bool) -> None:
         self.sampler = sampler
@@ -63,7 +63,7 @@ class Builder:
         return self.sampler.pick(self._dtypes)
 
     def relative(self, dtype: str) -> str:
-        """A type to mix with. Wide integers meet floats in float64 on the CPU alone."""
+        """A type to mix with `dtype`, avoiding pairs that promote to float64, which GPUs lack."""
         other = self.any_dtype()
         is_wide = bool({dtype, other} & {"int32", "int64"})
         return dtype if is_wide and "float" in dtype + other else other

@@ -53,7 +53,7 @@ def _pattern(odds: int) -> Callable[[Sampler], int | None]:
 _TRAITS: dict[str, Callable[[Sampler], Any]] = {
     **dict.fromkeys(_AXES, Sampler.size),
     "same": _of({None: 8, ("steps", "batch"): 1, ("hidden_size", "input_size"): 1}),
-    "fill": _of({None: 45, -1: 1, 0: 1, 1: 1}),  # H against the size that a preferred kernel holds
+    "fill": _of({None: 45, -1: 1, 0: 1, 1: 1}),  # H less the largest that a preferred kernel takes
     "empty": _of({None: 60, "steps": 1, "batch": 1}),
     "kind": Sampler.seed,
     "num_layers": _of({1: 5, 2: 2, 3: 2}),
@@ -143,7 +143,7 @@ class _Preferences:
                 self._groups[kind].setdefault(task, []).append(name)
 
     def chosen(self, seed: int, kind: str) -> tuple[str, ...]:
-        """None for a quarter of the seeds; else one kernel each for most of the tasks."""
+        """No kernel for a quarter of the seeds; else one kernel each for most of the tasks."""
         if seed % 4 == 0:
             return ()
         groups = self._groups[kind].values()
@@ -183,7 +183,7 @@ class _Recurrents:
         if fields["unbatched"]:
             fields |= {"batch": 1, "lengths": None}
             fields["container"] = "array" if fields["container"] == "array" else "tensor"
-        # A NaN weight must not reach padding. What it does to a state that is zero is left open.
+        # A NaN weight must not reach padding. Its product with a zero state is not specified.
         has_padding = fields["lengths"] is not None and fields["resets"] is None
         fields["nan_weight"] &= has_padding and fields["state"] and abilities.is_library
         fields["proj_size"] = 0  # it follows the hidden size, which may yet be cut

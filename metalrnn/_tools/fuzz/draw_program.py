@@ -145,14 +145,14 @@ def _bound(b: Builder, t: int) -> None:
 
 
 def _compact_many(b: Builder, t: int) -> None:
-    """Rarely, since it is slow: a mask with more threadgroups than one of them has threads."""
+    """A mask that takes more threadgroups than a group has threads. It is slow, and so rare."""
     if b.sampler.one_in(8):
         b.add("nonzero", b.array((130 * 4096 + 1,), "bool"), axis=0)
         b.forget(2)
 
 
 def _mix_bounds(b: Builder, t: int) -> None:
-    """Two sizes that print alike may differ, and must not be taken for each other."""
+    """Combine two bounded sizes that have the same bound, and may differ in their real size."""
     size = b.sampler.below(6) + 2
     first, second = (b.add("nonzero", b.mask((size,)), axis=0) for _ in range(2))
     if shapes.real(b.shape(first)[0]) != shapes.real(b.shape(second)[0]):

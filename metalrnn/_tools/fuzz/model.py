@@ -159,7 +159,7 @@ def _is_extreme(data: Array) -> Any:
 
 
 def _in_range(indices: Array, size: int) -> Array:
-    """NumPy checks the indices only if the result has elements."""
+    """Refuse indices out of range. NumPy does so only if the result has elements."""
     indices = indices.astype(np.int64, casting="same_kind")
     if ((indices < -size) | (indices >= size)).any():
         raise Refusal(IndexError)

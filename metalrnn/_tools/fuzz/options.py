@@ -23,7 +23,7 @@ _EXTRAS = (
 
 
 class MissingOptions:
-    """Finds out by trying each option alone, once."""
+    """Finds the options that a target lacks, by trying each one alone, once."""
 
     def __init__(self, target: FactoryTarget) -> None:
         self._target = target

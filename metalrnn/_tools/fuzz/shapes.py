@@ -60,7 +60,7 @@ def broadcast(*inputs: Shape) -> Shape:
 
 
 def of_view(call: Callable[..., Any]) -> Callable[..., Shape]:
-    """Lets NumPy work it out, on an array without memory whose bounded sizes can be told apart."""
+    """A view's shape rule: NumPy makes the view, with a distinct size for each bounded one."""
 
     def rule(a: Shape, **options: Any) -> Shape:
         unused = itertools.count(max((s for s in a if isinstance(s, int)), default=0) + 2)

@@ -22,7 +22,7 @@ def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
     if finding.problem.kind == "hang":
         worker.timeout = min(timeout, _HANG_SECONDS)
     small = finding.case
-    # Hypothesis needs hundreds of attempts: too slow if each loses the process or draws a program.
+    # Hypothesis needs hundreds of attempts: too slow for crashes, hangs and tensor programs.
     if finding.problem.kind in ("wrong", "error") and not isinstance(small[0], TensorProgram):
         small = stream.shrink(finding.number, trials.fails, _ATTEMPTS)
     trials.extend()
@@ -44,7 +44,7 @@ def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
 
 
 class _Trials:
-    """Runs candidates, and keeps to the kind of problem that was found."""
+    """Runs candidates. One counts as failing only with the same kind of problem as the finding."""
 
     def __init__(self, worker: Worker, problem: Problem) -> None:
         self._worker, self._kind = worker, _kind(problem)
@@ -71,7 +71,7 @@ class _Trials:
 
 
 def _kind(problem: Problem) -> str:
-    """An exception is known by its type."""
+    """The problem's kind, or for an exception its type."""
     return problem.detail.partition(":")[0] if problem.kind == "error" else problem.kind
 
 
@@ -93,7 +93,7 @@ def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Pro
 
 
 def _tidy(case: Case, fails: Callable[[Case], bool]) -> Case:
-    """This also drops what the draws tie together, and so Hypothesis cannot drop alone."""
+    """Simplify field by field. Hypothesis cannot change one field where a draw sets several."""
     while simpler := next(filter(fails, simpler_cases(case)), None):
         case = simpler
     return case

@@ -1,4 +1,4 @@
-"""Python source for values, and stand-ins that spell whatever is done to them."""
+"""Python source for values, and expressions that build their source when operated on."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Source:
         return Source(f"{self.text}[{spell_index(key)}]")
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """An assignment has no result, so this one becomes the statement."""
+        """An assignment has no result, so `self` turns into the whole statement."""
         self.text = f"{self[key]} = {spell(value)}"
 
     def __invert__(self) -> "Source":

@@ -26,7 +26,7 @@ class DeviceTarget:
         self.device = device.name
         self.abilities = Abilities(
             f"{device.name} ({device.description})",
-            (*(k for k, c in cells.CELLS.items() if hasattr(mr, c.class_name)), "gates", "program"),
+            (*cells.CELLS, "gates", "program"),
             np.dtype("float64") in device.dtypes,
             tuple(sorted(device.kernels())),
             device.name,
