@@ -17,6 +17,8 @@ def breaks(old, new):
     """The ways in which a call that suited the old parameters can fail, or mean something else."""
     if old is None or new is None:
         return [] if old is None else ["it cannot be called"]
+    if old and all(name.startswith("_") for name, _, _ in old):  # only the library makes these
+        return []
     found, matched = [], []
     for place, (name, kind, default) in enumerate(old):
         if kind in VARIADIC:

@@ -38,15 +38,15 @@ class CellFacts(NamedTuple):
 
 # The keys are also the names of the golden reference's cells, and appear in kernels' names.
 CELLS = {
-    "lstm": CellFacts("LSTM", "LSTM", 4, ("h", "c"), frequency=5, may_project=True),
-    "gru": CellFacts("GRU", "GRU", 3, ("h",), frequency=3),
-    "rnn_tanh": CellFacts("tanh RNN", "RNN", 1, ("h",), frequency=1),
+    "lstm": CellFacts("LSTM", "LSTM", 4, ("h", "c"), frequency=3, may_project=True),
+    "gru": CellFacts("GRU", "GRU", 3, ("h",), frequency=2),
+    "rnn_tanh": CellFacts("tanh RNN", "RNN", 1, ("h",), frequency=2),
     "rnn_relu": CellFacts(
         "ReLU RNN",
         "RNN",
         1,
         ("h",),
-        frequency=1,
+        frequency=2,
         options={"nonlinearity": "relu"},
         is_piecewise_linear=True,
     ),

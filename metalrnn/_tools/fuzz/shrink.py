@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from metalrnn._tools.fuzz.case import Call, Case, TensorProgram
+from metalrnn._tools.fuzz.case import Call, Case, Recurrent, TensorProgram
 from metalrnn._tools.fuzz.casefile import MAX_CALLS
 from metalrnn._tools.fuzz.compare import Problem
 from metalrnn._tools.fuzz.runner import Finding
@@ -77,11 +77,15 @@ def _kind(problem: Problem) -> str:
 
 def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Problem] | None:
     """The case after as few of the earlier calls as halving can find."""
-    problem = trials.afresh((*history, *case))
-    if problem is None:
+    # Each attempt costs a new process, so first try the likely culprits: caches go by size.
+    sizes = set(map(_size, case))
+    for earlier in (tuple(call for call in history if _size(call) in sizes), history):
+        if problem := trials.afresh((*earlier, *case)):
+            break
+    else:
         return None
     deadline = time.monotonic() + 2 * SECONDS
-    *before, last = (*history, *case)[: problem.call + 1 if problem.kind == "wrong" else None]
+    *before, last = (*earlier, *case)[: problem.call + 1 if problem.kind == "wrong" else None]
     span = len(before)
     while span > 1 and time.monotonic() < deadline:
         span = (min(span, len(before)) + 1) // 2
@@ -90,6 +94,10 @@ def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Pro
             if fewer and time.monotonic() < deadline and (found := trials.afresh((*fewer, last))):
                 before, problem = fewer, found
     return (*before, last), problem
+
+
+def _size(call: Call) -> tuple[str, int]:
+    return call.kind, call.hidden_size if isinstance(call, Recurrent) else 0
 
 
 def _tidy(case: Case, fails: Callable[[Case], bool]) -> Case:

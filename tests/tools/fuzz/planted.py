@@ -145,14 +145,12 @@ class TanhOverflows(Sound):
         return y, (np.where((np.abs(c) > 45).any(-1, keepdims=True), np.nan, h), c), tape
 
 
-def _clamped(step, limit):
-    return lambda u, v, *others: step(np.clip(u + v, -limit, limit), np.zeros_like(v), *others)
+def _clamped(step):
+    return lambda u, v, *others: step(np.clip(u + v, -80, 80), np.zeros_like(v), *others)
 
 
 class GatesStopShortOfZero(Sound):
-    """Both passes clamp the argument of exp, so a sigmoid is never less than 4e-18."""
-
-    limit = 40
+    """Both passes clamp the argument of exp, so a sigmoid is never less than 2e-35."""
 
     def forward(self, x, state=None, lengths=None, resets=None, training=True, seed=0):
         y, final, tape = super().forward(
@@ -161,8 +159,8 @@ class GatesStopShortOfZero(Sound):
         if x.ndim < 3 or self.rnn.dropout:
             return y, final, (tape, None)
         cell = LSTM._replace(
-            step=_clamped(LSTM.step, self.limit),
-            step_backward=_clamped(LSTM.step_backward, self.limit),
+            step=_clamped(LSTM.step),
+            step_backward=_clamped(LSTM.step_backward),
         )
         run = Run(cell, self.rnn.state_dict(), x, state, lengths, resets, self.rnn.batch_first)
         return run.y, run.final, (tape, run)
@@ -174,12 +172,6 @@ class GatesStopShortOfZero(Sound):
         grad_y, *grad_state = map(incoming.get, ("grad_y", "grad_h", "grad_c"))
         dx, d_state, dw = run.backward(grad_y, grad_state)
         return mr.Gradients(dx, *d_state, dw)
-
-
-class GatesStopShortOfZeroLater(GatesStopShortOfZero):
-    """At 2e-35, which only values near the end of float32's range show."""
-
-    limit = 80
 
 
 class TinyGradientsAreFlushed(Sound):

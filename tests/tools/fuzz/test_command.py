@@ -71,7 +71,7 @@ def test_a_hang_is_a_finding(fuzz, tmp_path, monkeypatch):
 
 def test_the_references_compile_does_not_count_against_the_timeout(fuzz, tmp_path):
     path = casefile.save((Recurrent(mode="training", gradients=("grad_y",)),), tmp_path, "")
-    assert fuzz("--target", "torch:cpu", "--replay", path, "--timeout", 1).exit_code == 0
+    assert fuzz("--device", "cpu", "--replay", path, "--timeout", 1).exit_code == 0
 
 
 def test_what_earlier_cases_left_behind_goes_into_the_case_file(fuzz, tmp_path):

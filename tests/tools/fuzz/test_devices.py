@@ -27,8 +27,11 @@ def test_a_gpu_is_clean(gpu):
 def test_every_kernel_of_a_gpu_is_asked_for(gpu):
     abilities = InProcess(device=gpu).abilities
     stream = Stream(abilities, 0)
-    preferred = {name for number in range(600) for call in stream[number] for name in call.prefer}
-    assert preferred >= set(abilities.kernels)
+    missing = set(abilities.kernels)
+    for number in range(2000):  # the default run
+        if missing:
+            missing -= {name for call in stream[number] for name in call.prefer}
+    assert not missing
 
 
 def test_the_tiled_transpose_of_every_width_is_reached(gpu):

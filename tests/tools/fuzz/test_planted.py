@@ -27,7 +27,6 @@ LSTM_FAULTS = {
     "DropoutStaysOnAfterTraining": "y is wrong",
     "TanhOverflows": "Likely: NaN",
     "GatesStopShortOfZero": "is wrong",
-    "GatesStopShortOfZeroLater": "is wrong",
     "TinyGradientsAreFlushed": "grad_x is wrong",
     "KeepsItsFirstWeights": "is wrong",
 }
