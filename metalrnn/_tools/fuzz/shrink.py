@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from metalrnn._tools.fuzz.case import Call, Case, TensorProgram
+from metalrnn._tools.fuzz.case import Call, Case, Recurrent, TensorProgram
 from metalrnn._tools.fuzz.casefile import MAX_CALLS
 from metalrnn._tools.fuzz.compare import Problem
 from metalrnn._tools.fuzz.runner import Finding
@@ -22,7 +22,7 @@ def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
     if finding.problem.kind == "hang":
         worker.timeout = min(timeout, _HANG_SECONDS)
     small = finding.case
-    # Hypothesis needs hundreds of attempts: too slow if each loses the process or draws a program.
+    # Hypothesis needs hundreds of attempts: too slow for crashes, hangs and tensor programs.
     if finding.problem.kind in ("wrong", "error") and not isinstance(small[0], TensorProgram):
         small = stream.shrink(finding.number, trials.fails, _ATTEMPTS)
     trials.extend()
@@ -44,7 +44,7 @@ def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
 
 
 class _Trials:
-    """Runs candidates, and keeps to the kind of problem that was found."""
+    """Runs candidates. One counts as failing only with the same kind of problem as the finding."""
 
     def __init__(self, worker: Worker, problem: Problem) -> None:
         self._worker, self._kind = worker, _kind(problem)
@@ -71,17 +71,21 @@ class _Trials:
 
 
 def _kind(problem: Problem) -> str:
-    """An exception is known by its type."""
+    """The problem's kind, or for an exception its type."""
     return problem.detail.partition(":")[0] if problem.kind == "error" else problem.kind
 
 
 def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Problem] | None:
     """The case after as few of the earlier calls as halving can find."""
-    problem = trials.afresh((*history, *case))
-    if problem is None:
+    # Each attempt costs a new process, so first try the likely culprits: caches go by size.
+    sizes = set(map(_size, case))
+    for earlier in (tuple(call for call in history if _size(call) in sizes), history):
+        if problem := trials.afresh((*earlier, *case)):
+            break
+    else:
         return None
     deadline = time.monotonic() + 2 * SECONDS
-    *before, last = (*history, *case)[: problem.call + 1 if problem.kind == "wrong" else None]
+    *before, last = (*earlier, *case)[: problem.call + 1 if problem.kind == "wrong" else None]
     span = len(before)
     while span > 1 and time.monotonic() < deadline:
         span = (min(span, len(before)) + 1) // 2
@@ -92,8 +96,12 @@ def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Pro
     return (*before, last), problem
 
 
+def _size(call: Call) -> tuple[str, int]:
+    return call.kind, call.hidden_size if isinstance(call, Recurrent) else 0
+
+
 def _tidy(case: Case, fails: Callable[[Case], bool]) -> Case:
-    """This also drops what the draws tie together, and so Hypothesis cannot drop alone."""
+    """Simplify field by field. Hypothesis cannot change one field where a draw sets several."""
     while simpler := next(filter(fails, simpler_cases(case)), None):
         case = simpler
     return case

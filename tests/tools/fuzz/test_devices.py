@@ -27,8 +27,11 @@ def test_a_gpu_is_clean(gpu):
 def test_every_kernel_of_a_gpu_is_asked_for(gpu):
     abilities = InProcess(device=gpu).abilities
     stream = Stream(abilities, 0)
-    preferred = {name for number in range(600) for call in stream[number] for name in call.prefer}
-    assert preferred >= set(abilities.kernels)
+    missing = set(abilities.kernels)
+    for number in range(2000):  # the default run
+        if missing:
+            missing -= {name for call in stream[number] for name in call.prefer}
+    assert not missing
 
 
 def test_the_tiled_transpose_of_every_width_is_reached(gpu):
@@ -49,11 +52,23 @@ def test_torch_is_clean_and_what_it_lacks_is_skipped():
     assert summary.skipped.keys() <= {"resets", "lengths of zero", "no steps"}
 
 
-@pytest.mark.parametrize("source", ["metalrnn.torch:LSTM", "metalrnn.torch:GRU"])
+@pytest.mark.parametrize("source", [f"metalrnn.torch:{name}" for name in ("LSTM", "GRU", "RNN")])
 def test_our_torch_modules_are_clean_and_lack_nothing(source):
     summary = fuzz(InProcess(source), cases=40)
     assert summary.finding is None
     assert not summary.skipped
+
+
+@pytest.mark.parametrize(
+    ("source", "kinds"),
+    [
+        ("torch.nn:RNN", ("rnn_tanh", "rnn_relu")),
+        ("torch.nn:GRU", ("gru",)),
+        ("tests.tools.fuzz.planted:RNN", ("lstm",)),
+    ],
+)
+def test_a_factorys_name_and_arguments_tell_its_cells(source, kinds):
+    assert InProcess(source).abilities.kinds == kinds
 
 
 def test_options_that_a_factory_does_not_take_are_skipped():
