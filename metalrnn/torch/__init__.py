@@ -10,7 +10,24 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from None
 
-from metalrnn.torch._convert import convert
+from metalrnn.torch import _flops  # noqa: F401  (it registers its formulas with torch)
+from metalrnn.torch._convert import convert, revert, reverted
+from metalrnn.torch._install import install, uninstall
 from metalrnn.torch._modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from metalrnn.torch._report import Report, report
 
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "convert"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "GRUCell",
+    "LSTMCell",
+    "RNNCell",
+    "Report",
+    "convert",
+    "install",
+    "report",
+    "revert",
+    "reverted",
+    "uninstall",
+]

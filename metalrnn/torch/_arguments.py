@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from metalrnn import _checks
 from metalrnn.backend.axes import steps_and_rows
 from metalrnn.backend.program import FIRST_WEIGHT
-from metalrnn.torch import _autograd
-from metalrnn.torch._call import Inputs, Options, has_c
+from metalrnn.torch import _autograd, _onnx, _packed
+from metalrnn.torch._call import Inputs, Options, check_shapes, has_c
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -31,6 +32,39 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     wide = torch.float32 if dtype in _HALF else dtype
     widened = [t.to(wide) if t is not None and t.is_floating_point() else t for t in inputs]
     return [result.to(dtype) for result in _autograd.run(options, widened)]
+
+
+def run_packed(options: Options, packed: PackedSequence, hx: Any, weights: Inputs) -> list[Tensor]:
+    """The output's packed data and the final state, for our modules and for `install`."""
+    state = split_state(options, hx)
+    if _onnx.is_exporting():
+        state_in_order = _rows(state, packed.sorted_indices)
+        data, *final = _onnx.run_packed(options, packed, state_in_order, weights)
+        return [data, *_rows(final, packed.unsorted_indices)]
+    padding = _packed.padding_of(packed)
+    x = padding.pad(packed.data)
+    if hx is not None:
+        check_shapes(options, x, *state)
+    seed = draw_seed(x) if options.dropout else None
+    inputs = x, *_rows(state, packed.sorted_indices), padding.lengths, None, seed, *weights
+    y, *final = run(options, inputs)
+    return [padding.pack(y), *_rows(final, packed.unsorted_indices)]
+
+
+def _rows(state: Inputs, order: Tensor | None) -> Inputs:
+    """The parts of a state with their rows in another order."""
+    return [
+        part if part is None or order is None else part.index_select(1, order) for part in state
+    ]
+
+
+def both_biases_or_neither(
+    ih: Tensor, hh: Tensor, bias_ih: Tensor | None = None, bias_hh: Tensor | None = None
+) -> list[Tensor]:
+    """A cell's weights. Torch lets users set just one of its biases to None."""
+    if bias_ih is None and bias_hh is None:
+        return [ih, hh]
+    return [ih, hh, *[ih.new_zeros(ih.shape[0]) if b is None else b for b in (bias_ih, bias_hh)]]
 
 
 def _check_types(options: Options, inputs: Inputs, dtype: torch.dtype) -> None:

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 from metalrnn.backend.program import FIRST_WEIGHT
-from metalrnn.torch import _internals, _operators
+from metalrnn.torch import _derivatives, _internals, _onnx, _operators
 from metalrnn.torch._call import Inputs, Options, result_count
 from metalrnn.torch._engine import Engine, engine
 from metalrnn.torch._storages import NoMemoryError
@@ -35,6 +35,8 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
             return results
         except NoMemoryError:  # perhaps a wrapper, which the dispatcher knows how to open
             pass
+    if _onnx.is_exporting():
+        return _onnx.run(options, inputs)
     # The compiler and torch.jit.trace take the operator's own derivative. The trace must be the
     # same with gradients and without.
     if is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -71,29 +73,34 @@ def _gradients(
     """A gradient or None for each input. `own` ran the forward pass, if no operator did."""
     saved, options, found = ctx.saved_tensors, ctx.options, None
     grads = [None if grad is None else _in_memory(grad) for grad in grads[: result_count(options)]]
-    if own and not torch.is_grad_enabled() and not is_compiling() and is_plain((*saved, *grads)):
+    inputs, kept = saved[: len(needed)], saved[len(needed) :]
+    if not is_compiling() and any(map(_internals.is_legacy_batched, grads)):
+        found = _derivatives.first(options, inputs, grads, needed)  # no operator can take these
+    elif own and not torch.is_grad_enabled() and not is_compiling() and is_plain((*saved, *grads)):
         with contextlib.suppress(NoMemoryError):
-            found = own.backward(saved[: len(needed)], saved[len(needed) :], grads, needed)
+            found = own.backward(inputs, kept, grads, needed)
     if found is None:
         found = _FirstDerivative.apply(options, tuple(needed), *saved, *grads)  # type: ignore[no-untyped-call]
+    return _spread(found, needed)
+
+
+def _spread(found: Iterable[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
     remaining = iter(found)
     return [next(remaining) if need else None for need in needed]
 
 
 def _in_memory(grad: Tensor) -> Tensor | None:
     """Autograd has two kinds of gradient with no array behind them: lazy zeros and sparse ones."""
-    if not is_compiling() and _internals.is_legacy_batched(grad):
-        raise NotImplementedError(
-            "metalrnn's recurrent modules do not take is_grads_batched=True or vectorize=True: "
-            "use torch.func.jacrev or torch.func.vmap"
-        )
     return grad.to_dense() if grad.is_sparse else _internals.without_lazy_zeros(grad)
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise NotImplementedError("metalrnn's recurrent modules have no forward-mode derivative")
+        raise NotImplementedError(
+            "metalrnn's recurrent modules have no forward-mode derivative: use reverse mode, such "
+            "as torch.func.jacrev, or work inside `with metalrnn.torch.reverted(model):`"
+        )
 
 
 class _Eager(_Differentiable):
@@ -133,7 +140,7 @@ class _Transformable(_Differentiable):
 
 
 class _FirstDerivative(_Differentiable):
-    """The backward operator. `create_graph=True` works until its result is differentiated."""
+    """The backward operator. Only differentiating its result runs plain torch operations."""
 
     generate_vmap_rule = True
 
@@ -146,14 +153,20 @@ class _FirstDerivative(_Differentiable):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        pass
+        ctx.options, ctx.needed, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors[: len(ctx.needed)], *tensors[-result_count(ctx.options) :])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        raise NotImplementedError(
-            "metalrnn's recurrent modules have no second derivative (double backward): "
-            "keep torch.nn's module for a gradient penalty or a Hessian"
-        )
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        # What the forward pass kept is a function of the inputs, so their gradients cover it.
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        count, results = len(ctx.needed), result_count(ctx.options)
+        wanted = *needs[:count], *needs[-results:]
+        inputs, grads = saved[:count], saved[count:]
+        found = _derivatives.second(ctx.options, inputs, grads, ctx.needed, cotangents, wanted)
+        spread = _spread(found, wanted)
+        return None, None, *spread[:count], *[None] * (len(needs) - len(saved)), *spread[count:]
 
 
 def _operator_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

@@ -3,13 +3,15 @@
 The wording of the errors is torch.nn's, since users' code and tests match on it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
+from torch.func import debug_unwrap
 
 from metalrnn.backend import cells
-from metalrnn.backend.axes import steps_and_rows
+from metalrnn.backend.axes import of_state, steps_and_rows
+from metalrnn.backend.program import FIRST_WEIGHT
 
 # (x, h, c, lengths, resets, seed, *weights): flat, as autograd wants them. Those from h to seed
 # may be None. `seed` is a CPU scalar, given when there is dropout. Weights are in torch's order.
@@ -52,6 +54,58 @@ def state_shapes(options: Options, B: int) -> list[tuple[int, ...]]:
     leading = (*layers, B) if "B" in options.axes else layers
     h = (*leading, options.proj_size or options.hidden_size)
     return [h, (*leading, options.hidden_size)] if has_c(options) else [h]
+
+
+def weight_fields(bias: bool, projects: bool) -> tuple[str, ...]:
+    """The weights of one direction, in torch's order."""
+    biases = ("bias_ih", "bias_hh") if bias else ()
+    return "weight_ih", "weight_hh", *biases, *(("weight_hr",) if projects else ())
+
+
+def weights_by_layer(options: Options, inputs: Inputs) -> list[list[dict[str, Any]]]:
+    """For each layer and each of its directions, the weights by field."""
+    fields = weight_fields(options.bias, options.proj_size > 0)
+    remaining = iter(inputs[FIRST_WEIGHT:])
+    return [
+        [{field: next(remaining) for field in fields} for _ in range(options.directions)]
+        for _ in range(options.num_layers)
+    ]
+
+
+def time_major(axes: str, tensor: Tensor) -> Tensor:
+    """A view of a tensor with these axes as (T, B, F)."""
+    if axes == "BTF":
+        return tensor.transpose(0, 1)
+    tensor = tensor if "T" in axes else tensor.unsqueeze(0)
+    return tensor if "B" in axes else tensor.unsqueeze(1)
+
+
+def _as_given(axes: str, tensor: Tensor) -> Tensor:
+    """The reverse of `time_major`."""
+    if axes == "BTF":
+        return tensor.transpose(0, 1)
+    tensor = tensor if "B" in axes else tensor.select(1, 0)
+    return tensor if "T" in axes else tensor.select(0, 0)
+
+
+def initial_state(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None) -> list[Tensor]:
+    """h and any c as (layers * directions, B, size), zeros if absent. x is time-major."""
+    shapes = state_shapes(options._replace(axes="TBF"), x.shape[1])
+    return [
+        x.new_zeros(shape) if part is None else time_major(of_state(options.axes), part)
+        for part, shape in zip((h, c), shapes, strict=False)
+    ]
+
+
+def results_as_given(options: Options, y: Tensor, final: Sequence[Tensor]) -> list[Tensor]:
+    """A call's results, from a time-major y and a state that is shaped like `initial_state`."""
+    state = [_as_given(of_state(options.axes), part) for part in final]
+    return [_as_given(options.axes, y), *state] if "T" in options.axes else state
+
+
+def is_transformed(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a transform of `torch.func` has wrapped any of them."""
+    return any(t is not None and debug_unwrap(t, recurse=False) is not t for t in tensors)
 
 
 def check_shapes(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None) -> None:

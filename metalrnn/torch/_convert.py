@@ -1,100 +1,116 @@
-"""Switches a model's recurrent modules to our kernels, by changing their class and nothing else."""
+"""Switches a model's recurrent modules to our kernels and back, by changing their class."""
 
-import functools
+import contextlib
 import warnings
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
-import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
+from metalrnn.torch import _classes, _report
 from metalrnn.torch._binders import check_backend
-from metalrnn.torch._modules import GRU, LSTM, RNN, GRUCell, LSTMCell, Recurrent, RNNCell
+from metalrnn.torch._modules import Recurrent
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_OURS: dict[type[nn.Module], type[Recurrent]] = {
-    nn.LSTM: LSTM,
-    nn.GRU: GRU,
-    nn.LSTMCell: LSTMCell,
-    nn.GRUCell: GRUCell,
-    nn.RNN: RNN,
-    nn.RNNCell: RNNCell,
-}
 
-
-def convert(model: Model, backend: str | None = None) -> Model:
+def convert(model: Model, backend: str | None = None, *, strict: bool = False) -> Model:
     """Run every LSTM, GRU and RNN in a model, and their cells, on our kernels.
 
     The modules change in place and keep their parameters, hooks and attributes, so an optimiser
-    made earlier goes on working. One that has a `forward` of its own is left alone, with a warning.
+    made earlier goes on working. Each one that cannot be converted gets a warning, and so does a
+    model that has none.
 
     Args:
         model: Any module, a bare recurrent one included.
         backend: The name of the device that does the work. None follows the tensors.
+        strict: Raise `ValueError` in place of those warnings, and change nothing.
 
     Returns:
         The same model.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    _report.check_model(model)
     check_backend(backend)
+    if not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, got {strict!r}")
+    chosen, problems = [], []
     for name, module in model.named_modules():
-        if reason := _obstacle(module):
-            what = (
-                f"{name or 'the model'} ({getattr(module, 'original_name', type(module).__name__)})"
-            )
-            warnings.warn(f"metalrnn.torch.convert left {what} alone: {reason}", stacklevel=2)
-        elif _torch_class(type(module)):
-            if not isinstance(module, Recurrent):
-                module.__class__ = _class_for(module)
-            module.backend = backend
+        if not _report.is_recurrent(module):
+            continue
+        if not isinstance(module, Recurrent) and (why := _report.obstacle(module)):
+            problems.append(f"cannot convert {_described(name, module)}: {why}")
+        else:
+            chosen.append(module)
+    if not chosen and not problems:
+        problems.append(
+            f"found nothing to convert in {_report.class_name(model)}: it holds no torch.nn.LSTM, "
+            "GRU or RNN, and none of their cells"
+        )
+    if strict and problems:
+        raise ValueError("with strict=True, metalrnn.torch.convert " + "; and ".join(problems))
+    for problem in problems:  # first, since a warning may be raised as an error
+        warnings.warn(f"metalrnn.torch.convert {problem}", stacklevel=2)
+    for module in chosen:
+        _to_ours(module, backend)
     return model
 
 
-def _torch_class(cls: type) -> type[nn.Module] | None:
-    return next((theirs for theirs in _OURS if issubclass(cls, theirs)), None)
+def revert(model: Model) -> Model:
+    """Give every converted module the class that it had, in place, and return the model.
+
+    A module that was built as one of ours becomes torch's. One whose own class derives from ours
+    has nothing to go back to, and stays, with a warning.
+    """
+    for module, _ in _revert(model, stacklevel=3):
+        # cuDNN wants the weights in one block. `reverted` leaves them, since a captured CUDA graph
+        # may hold their addresses.
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    return model
 
 
-def _obstacle(module: nn.Module) -> str | None:
-    """Why a recurrent module cannot be converted. None also for a module of any other kind."""
-    if isinstance(module, torch.jit.ScriptModule):
-        is_recurrent = getattr(module, "original_name", None) in [
-            theirs.__name__ for theirs in _OURS
-        ]
-        return "TorchScript has compiled it" if is_recurrent else None
-    theirs = _torch_class(type(module))
-    if theirs is None or isinstance(module, Recurrent):
-        return None
-    if type(module).forward is not theirs.forward or "forward" in vars(module):
-        ours = f"metalrnn.torch.{theirs.__name__}"
-        return f"it has a forward of its own. To run that on our kernels, derive it from {ours}"
-    return None
+@contextlib.contextmanager
+def reverted(model: Model) -> Iterator[Model]:
+    """`revert` for a block. After it, the same modules are converted, each with its backend."""
+    changed = _revert(model, stacklevel=4)
+    try:
+        yield model
+    finally:
+        for module, backend in changed:
+            _to_ours(module, backend)
 
 
-def _class_for(module: nn.Module) -> type:
-    cls: type = type(module)
-    if not parametrize.is_parametrized(module):
-        return _converted(cls)
-    # Torch gave it a class of its own, and goes back to that class's first base on removal.
-    return type(cls.__name__, (_converted(cls.__bases__[0]),), dict(vars(cls)))
+def _to_ours(module: nn.Module, backend: str | None) -> None:
+    if not isinstance(module, Recurrent):
+        module.__class__ = _classes.converted_class(module, _blank)
+    module.backend = backend  # type: ignore[assignment]
 
 
-@functools.cache
-def _converted(cls: type) -> type:
-    """Ours in place of torch's class. A user's subclass keeps its own methods on top of ours."""
-    if cls in _OURS:
-        return _OURS[cls]
+def _revert(model: nn.Module, stacklevel: int) -> list[tuple[nn.Module, str | None]]:
+    """The modules that it changed, and the backends that they had."""
+    _report.check_model(model)
+    chosen: list[tuple[nn.Module, type, str | None]] = []
+    for name, module in model.named_modules():
+        if not isinstance(module, Recurrent):
+            continue
+        if original := _classes.original_class(module):
+            chosen.append((module, original, module.backend))
+        else:
+            warnings.warn(
+                f"metalrnn.torch.revert cannot revert {_described(name, module)}: its class "
+                "derives from ours. Derive it from torch.nn's instead, and convert it",
+                stacklevel=stacklevel,
+            )
+    for module, original, _ in chosen:
+        module.__class__ = original
+        vars(module).pop("backend", None)
+    return [(module, backend) for module, _, backend in chosen]
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (cls,), self.__getstate__()  # pickle cannot find a made class by name
 
-    theirs = _torch_class(cls)
-    assert theirs is not None
-    members = {"__reduce_ex__": reduce, "__module__": cls.__module__, "__doc__": cls.__doc__}
-    return type(cls.__name__, (cls, _OURS[theirs]), members)
+def _described(name: str, module: nn.Module) -> str:
+    return f"{name or 'the model'} ({_report.class_name(module)})"
 
 
 def _blank(cls: type) -> object:
     """Pickles name this function: it must stay where it is."""
-    return object.__new__(_converted(cls))
+    return object.__new__(_classes.converted(cls, _blank))

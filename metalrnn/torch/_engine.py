@@ -17,6 +17,7 @@ from metalrnn.backend.spec import LayerSpec, NetworkSpec
 from metalrnn.torch import _binders, _indices
 from metalrnn.torch._binders import CPU, FLOATS, Pass
 from metalrnn.torch._call import Inputs, Options, check_shapes, result_count
+from metalrnn.torch._internals import is_profiling
 from metalrnn.torch._storages import checked
 
 
@@ -86,6 +87,10 @@ class Engine:
                 is_state = any(tensor is part for part in inputs[:LENGTHS])
                 raise self._mismatch("hidden" if is_state else "parameter", tensor)
         try:
+            if is_profiling():
+                name = "backward" if work.mode == "backward" else "forward"
+                with torch.profiler.record_function(f"metalrnn::{self.options.cell}_{name}"):
+                    return self._binder.run(work, (*inputs, *more))
             return self._binder.run(work, (*inputs, *more))
         except ShapeError as error:
             problem = str(error)

@@ -33,6 +33,10 @@ _function_base = _find("torch._C", "_FunctionBase")
 _raw_stream = _find("torch._C", "_cuda_getCurrentRawStream")
 _empty_on_cpu = _find("torch._C._dynamo.guards", "_empty_strided_cpu")
 _chip_name = _find("torch._C", "_mps_get_name")
+_profiler_enabled = _find("torch._C._autograd", "_profiler_enabled")
+_fake = _find("torch._subclasses.fake_tensor", "FakeTensor")
+_functional = _find("torch._subclasses.functional_tensor", "FunctionalTensor")
+_CALL_FOR_KEY = "_op_dk"  # an attribute of operators
 _PARAMETERS, _WEIGHT_NAMES = "_parameters", "_flat_weights_names"  # attributes of modules
 
 # A shared object that links to torch's OpenMP. Without it, the kernels run on threads of our own.
@@ -66,9 +70,35 @@ def is_plain_eager() -> bool:
     )
 
 
-def is_legacy_batched(tensor: Tensor) -> bool:
-    """Only for a clearer error. Without it, torch refuses such a gradient in its own words."""
-    return bool(_is_legacy_batched and _is_legacy_batched(tensor))
+# Whether torch's profiler may be recording this thread.
+is_profiling: Callable[[], bool] = _profiler_enabled or (lambda: True)
+
+
+def is_legacy_batched(tensor: Tensor | None) -> bool:
+    """Whether it is a batch of gradients, from `is_grads_batched=True` or `vectorize=True`."""
+    if tensor is None:
+        return False
+    if _is_legacy_batched:
+        return bool(_is_legacy_batched(tensor))
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:  # the only other plain tensors with no storage are `torch.func`'s
+        return type(tensor) is Tensor and torch.func.debug_unwrap(tensor) is tensor
+    return False
+
+
+def is_for_tracing(tensors: Sequence[Tensor]) -> bool:
+    """Whether they are the stand-ins with which the compiler and the exporter trace."""
+    kinds = tuple(filter(None, (_fake, _functional)))
+    return torch.compiler.is_compiling() or any(isinstance(tensor, kinds) for tensor in tensors)
+
+
+def torchs_own_kernel(operator: Any, arguments: Sequence[Any]) -> Any:
+    """Call a composite operator's C++ code. `decompose` prefers a slower version in Python."""
+    call = getattr(operator, _CALL_FOR_KEY, None)
+    if call and _key:
+        return call(_key.CompositeImplicitAutograd, *arguments)
+    return operator.decompose(*arguments)
 
 
 def without_lazy_zeros(grad: Tensor) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Subclasses of torch.nn's recurrent modules. They hold no state of their own but `backend`."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -9,11 +10,11 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from metalrnn.backend.spec import parameter_name
-from metalrnn.torch import _arguments, _internals, _packed
+from metalrnn.torch import _arguments, _internals
 from metalrnn.torch._binders import check_backend
-from metalrnn.torch._call import Inputs, Options, check_shapes, has_c
+from metalrnn.torch._call import Options, weight_fields
 
-_CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_CELL_WEIGHTS = weight_fields(bias=True, projects=False)
 
 
 class Recurrent(nn.Module):
@@ -42,11 +43,26 @@ class Recurrent(nn.Module):
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError(
             "TorchScript cannot compile metalrnn's modules: use torch.export or torch.jit.trace, "
-            "or load the state dict into an unconverted model"
+            "or script the model inside `with metalrnn.torch.reverted(model):`"
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Torch's quantisers give every module a `qconfig`, and then replace only exact types.
+        if name == "qconfig":
+            warnings.warn(
+                f"torch's quantisation leaves a converted {type(self).__name__} in floating point. "
+                "To quantise it too, do so inside `with metalrnn.torch.reverted(model):`",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", backend={self.backend!r}" if self.backend else "")
+        return self._marked(super().extra_repr())
+
+    def _marked(self, arguments: str) -> str:
+        """The arguments that `repr` shows, with one that tells the module from torch's."""
+        mark = f"backend={self.backend!r}" if self.backend else "kernels=metalrnn"
+        return arguments if mark in arguments else ", ".join(filter(None, (arguments, mark)))
 
 
 class _Layers(Recurrent, nn.RNNBase):
@@ -81,19 +97,17 @@ class _Layers(Recurrent, nn.RNNBase):
             resets = _arguments.as_resets(input, resets)
         if lengths is not None:
             lengths = _arguments.as_lengths(options, input, lengths)
-        results = _arguments.run(options, self._inputs(options, input, hx, lengths, resets))
+        state = _arguments.split_state(options, hx)
+        seed = _arguments.draw_seed(input) if options.dropout else None
+        inputs = input, *state, lengths, resets, seed, *self._layer_weights()
+        results = _arguments.run(options, inputs)
         return results[0], (results[1], results[2]) if len(results) == 3 else results[1]
 
     def _forward_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
-        options, padding = self._options("TBF"), _packed.padding_of(packed)
-        x = padding.pad(packed.data)
-        if hx is not None:
-            check_shapes(options, x, *_arguments.split_state(options, hx))
-            hx = self.permute_hidden(hx, packed.sorted_indices)
-        y, *final = _arguments.run(options, self._inputs(options, x, hx, padding.lengths, None))
-        state: Any = tuple(final) if has_c(options) else final[0]
-        output = PackedSequence(padding.pack(y), *packed[1:])
-        return output, self.permute_hidden(state, packed.unsorted_indices)
+        data, *final = _arguments.run_packed(
+            self._options("TBF"), packed, hx, self._layer_weights()
+        )
+        return PackedSequence(data, *packed[1:]), tuple(final) if len(final) == 2 else final[0]
 
     def _options(self, axes: str) -> Options:
         return Options(
@@ -109,14 +123,11 @@ class _Layers(Recurrent, nn.RNNBase):
             self.backend,
         )
 
-    def _inputs(self, options: Options, x: Tensor, hx: Any, *steps: Tensor | None) -> Inputs:
-        state = _arguments.split_state(options, hx)
-        seed = _arguments.draw_seed(x) if options.dropout else None
-        names = _internals.weight_names(self) or self._usual_names()
-        return x, *state, *steps, seed, *self._weights(names)
+    def _layer_weights(self) -> list[Any]:
+        return self._weights(_internals.weight_names(self) or self._usual_names())
 
     def _usual_names(self) -> list[str]:
-        fields = _CELL_WEIGHTS[: 4 if self.bias else 2] + ("weight_hr",) * (self.proj_size > 0)
+        fields = weight_fields(self.bias, self.proj_size > 0)
         layers, directions = range(self.num_layers), range(1 + self.bidirectional)
         return [parameter_name(f, layer, d) for layer in layers for d in directions for f in fields]
 
@@ -135,7 +146,7 @@ class _SingleStep(Recurrent, nn.RNNCellBase):
         axes = "BF" if _arguments.rank(self._title, input, (1, 2)) == 2 else "F"
         weights = self._weights(_CELL_WEIGHTS)
         if weights[2] is None or weights[3] is None:
-            weights = _both_biases_or_neither(*weights)
+            weights = _arguments.both_biases_or_neither(*weights)
         sizes, bias = (self.input_size, self.hidden_size, 0, 1, 1), len(weights) == 4
         options = Options(self._cell, *sizes, bias, axes, 0.0, self.backend)
         inputs = input, *_arguments.split_state(options, hx), None, None, None, *weights
@@ -155,13 +166,6 @@ class _GatedStep(_SingleStep):
         backend: str | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias, device, dtype, backend=backend)
-
-
-def _both_biases_or_neither(ih: Tensor, hh: Tensor, *biases: Tensor | None) -> list[Tensor]:
-    """Torch lets users set just one of a cell's biases to None."""
-    if biases[0] is None and biases[1] is None:
-        return [ih, hh]
-    return [ih, hh, *[ih.new_zeros(ih.shape[0]) if bias is None else bias for bias in biases]]
 
 
 # `__module__` is the public one, so that pickles outlive any renaming of this file.

@@ -39,4 +39,4 @@ def pytest_configure(config):
     finally:
         importlib.import_module = import_module
     assert not internals.is_plain_eager() and internals.LIBRARY is None
-    internals._PARAMETERS = internals._WEIGHT_NAMES = "renamed"
+    internals._PARAMETERS = internals._WEIGHT_NAMES = internals._CALL_FOR_KEY = "renamed"

@@ -157,25 +157,11 @@ def test_saved_tensors_may_come_back_in_another_layout(target):
     compare(nn.LSTM(I, H, 2), use, target, expected=plain_call)
 
 
-def test_create_graph_gives_the_first_derivative_and_refuses_the_second():
-    lstm, x = nn.LSTM(3, 4), torch.randn(5, 2, 3, requires_grad=True)
-    want = torch.autograd.grad(lstm(x)[0].sum(), x)
-    (got,) = torch.autograd.grad(mt.convert(lstm)(x)[0].sum(), x, create_graph=True)
-    assert_tensors_close(got, want)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        got.norm().backward()
-
-
 def test_a_forward_mode_tangent_is_refused_rather_than_dropped():
     with torch.no_grad(), forward_ad.dual_level():
         x = forward_ad.make_dual(torch.randn(B, I), torch.ones(B, I))
         with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
             mt.GRUCell(I, H)(x)
-
-
-def test_batched_gradients_are_refused_with_advice():
-    with pytest.raises(NotImplementedError, match="use torch.func.jacrev"):
-        torch.autograd.functional.jacobian(mt.GRUCell(I, H), torch.ones(I), vectorize=True)
 
 
 def test_func_grad_vmap_and_jacrev():

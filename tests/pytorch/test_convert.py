@@ -1,10 +1,12 @@
 """`convert`, and moving modules and checkpoints about."""
 
+import abc
 import copy
 import io
 import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -13,7 +15,18 @@ from torch.nn.utils import parametrize
 
 import metalrnn as mr
 import metalrnn.torch as mt
-from tests.pytorch.support import CELLS, LAYERS, Draw, H, I, assert_tensors_close, plain_call
+from tests.pytorch.support import (
+    CELLS,
+    LAYERS,
+    B,
+    Draw,
+    H,
+    I,
+    T,
+    assert_tensors_close,
+    compare,
+    plain_call,
+)
 
 every_kind = pytest.mark.parametrize("kind", LAYERS + CELLS)
 
@@ -30,6 +43,45 @@ class ZeroBiases(nn.LSTM):
 class OutputOnly(nn.LSTM):
     def forward(self, x):
         return super().forward(x)[0]
+
+
+class Masking(abc.ABC, nn.RNNBase):
+    """A mixin with a `lengths` of its own, as in pytorch-forecasting."""
+
+    @abc.abstractmethod
+    def scale(self): ...
+
+    def forward(self, x, lengths=None):
+        return super().forward(x * self.scale(), hx=None)[0][:lengths]
+
+
+class MaskingGRU(Masking, nn.GRU):
+    def scale(self):
+        return 2
+
+    def extra_repr(self):
+        return "masking"
+
+
+class ThroughAHelper(OutputOnly):
+    @torch.enable_grad()
+    def forward(self, x):
+        return self.helper(x)
+
+    def helper(self, x):
+        return super(ThroughAHelper, self).forward(x)  # noqa: UP008
+
+
+class NamesItsBase(nn.LSTM):
+    def forward(self, x):
+        super().flatten_parameters()
+        return nn.LSTM.forward(self, x)
+
+
+class LiGRU(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gates = nn.Linear(I, H)
 
 
 def devices_used(module):
@@ -57,13 +109,67 @@ def test_converting_again_changes_the_backend(gpu):
     assert devices_used(mt.convert(lstm)) == {"cpu"}
 
 
-def test_a_subclass_with_its_own_forward_is_left_alone_with_a_warning():
-    model = nn.ModuleDict({"own": OutputOnly(I, H), "patched": nn.GRU(I, H), "plain": nn.GRU(I, H)})
+@pytest.mark.parametrize("kind", [OutputOnly, MaskingGRU, ThroughAHelper])
+def test_a_subclass_that_calls_super_forward_converts_and_pickles(kind, target):
+    module, x = kind(I, H), torch.randn(T, B, I)
+    compare(module, lambda module, draw: module(draw(T, B, I)), target)
+    want = module(x)
+    twin = pickle.loads(pickle.dumps(mt.convert(module)))
+    with mr.profile() as profile:
+        assert_tensors_close(twin(x), want)
+    assert isinstance(twin, kind) and profile.launches
+    assert repr(twin).count("kernels=metalrnn") == 1
+
+
+def mixed_model():
+    model = nn.ModuleDict({"own": NamesItsBase(I, H), "by_hand": LiGRU()})
+    model.update({name: nn.GRU(I, H) for name in ("patched", "clash", "plain")})
     model["patched"].forward = model["patched"].forward
-    with pytest.warns(UserWarning, match="forward of its own") as caught:
+    model["clash"].backend = "the user's"
+    return model
+
+
+def test_what_cannot_be_converted_is_left_alone_with_a_warning_and_reported():
+    model = mixed_model()
+    assert "has not been called" in mt.report(model).skipped["plain"]
+    assert type(model["plain"]) is nn.GRU
+    with pytest.warns(UserWarning) as caught:
         mt.convert(model)
-    assert "own (OutputOnly)" in str(caught[0].message) and "patched" in str(caught[1].message)
-    assert [type(module) for module in model.values()] == [OutputOnly, nn.GRU, mt.GRU]
+    assert [type(m) for m in model.values()] == [NamesItsBase, LiGRU, nn.GRU, nn.GRU, mt.GRU]
+    report = mt.report(model)
+    assert (report.converted, report.hand_written) == (["plain"], ["by_hand"])
+    reasons = {"own": "super().forward", "patched": "instance", "clash": "'backend'"}
+    assert list(report.skipped) == list(reasons)
+    for warning, (name, word) in zip(caught, reasons.items(), strict=True):
+        assert word in report.skipped[name] and report.skipped[name] in str(warning.message)
+    assert "own (NamesItsBase)" in str(caught[0].message)
+    assert str(report).splitlines()[:2] == ["Module   Status", "plain    converted"]
+
+
+def test_strict_and_warnings_as_errors_change_nothing():
+    model = mixed_model()
+    with pytest.raises(ValueError, match="own .*patched .*clash "):
+        mt.convert(model, strict=True)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
+        mt.convert(model)
+    with pytest.raises(TypeError, match="strict must be True or False, got 'no'"):
+        mt.convert(model, strict="no")
+    assert mt.report(model).converted == []
+
+
+def test_a_model_with_nothing_to_convert_says_so():
+    with pytest.warns(UserWarning, match="nothing to convert in LiGRU"):
+        mt.convert(LiGRU())
+    with pytest.raises(ValueError, match="nothing to convert"):
+        mt.convert(LiGRU(), strict=True)
+    assert "no LSTM" in str(mt.report(nn.Linear(I, H)))
+    with warnings.catch_warnings(action="error"):
+        mt.convert(mt.GRU(I, H), strict=True)
+
+
+@every_kind
+def test_repr_shows_the_conversion(kind):
+    assert repr(mt.convert(kind(I, H))) == f"{kind.__name__}({I}, {H}, kernels=metalrnn)"
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")

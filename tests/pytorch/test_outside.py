@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import metalrnn.torch as mt
-from tests.pytorch.support import CELLS, LAYERS, Draw, assert_tensors_close, compare
+from tests.pytorch.support import CELLS, LAYERS, Draw, assert_tensors_close, compare, floats
 
 # Importing PyTorch's test helpers would freeze `torch.backends`' flags for the whole process.
 with torch.backends.__allow_nonbracketed_mutation():
@@ -40,6 +40,24 @@ def test_pytorchs_samples(info, target):
             return module(*tree_map_only(torch.Tensor, leaf, given.args), **given.kwargs)
 
         compare(construct(info.module_cls, sample), use, target)
+
+
+@pytorch_modules
+@pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
+def test_pytorchs_samples_pass_its_gradient_checks(info, check):
+    settings = SETTINGS | {"dtype": torch.float64, "requires_grad": True}
+    for sample in info.module_inputs_func(info, **settings):
+        module = construct(getattr(mt, info.module_cls.__name__), sample).double()
+        args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
+        given = [tensor.requires_grad_() for tensor in floats((args, kwargs))]
+
+        def call(*tensors, module=module, example=(args, kwargs)):
+            remaining = iter(tensors)  # the parameters come last, and are moved in place
+            args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), example)
+            return tuple(floats(module(*args, **kwargs)))
+
+        tensors = *given, *module.parameters()
+        assert check(call, tensors, fast_mode=True, check_batched_grad=True)
 
 
 @pytorch_modules

@@ -16,6 +16,7 @@ Outlier: TypeAlias = tuple[int, float]
 TORCH_MODES = (
     *("dispatch mode", "function mode", "saved-tensor hooks"),
     *("make_fx", "make_fx pre_dispatch", "jit.trace"),
+    *("install", "batched gradients", "higher derivatives"),
 )
 
 

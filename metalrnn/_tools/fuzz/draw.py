@@ -83,9 +83,10 @@ _TRAITS: dict[str, Callable[[Sampler], Any]] = {
     "extreme": draw_extreme,
     "gradient_exponent": draw_exponent,
     "packed": _of({False: 3, True: 1}),
-    "torch_mode": _of({"": 5} | dict.fromkeys(TORCH_MODES, 1)),
+    "torch_mode": _of({"": 6} | dict.fromkeys(TORCH_MODES, 1)),
     "warm": _of({False: 1, True: 1}),
 }
+_MOST_PYTHON_STEPS = 100  # for the modes whose gradients take a Python loop over time
 # None repeats a call. New weights count for more, since every optimiser step brings them.
 _CHANGES = (None, "weight_seed", "weight_seed", "mode", "dropout", *_TRAITS)
 
@@ -217,6 +218,14 @@ def _fit_for_torch(call: Recurrent) -> Recurrent:
     """Leaves out what torch's own tools cannot take."""
     can_pack = bool(call.lengths) and 0 not in arguments.step_controls(call)["lengths"]
     call = replace(call, packed=call.packed and can_pack and call.resets is None)
+    if call.torch_mode == "install":  # torch's operators take packed input, but no keywords
+        call = replace(
+            call, packed=can_pack, lengths=call.lengths if can_pack else None, resets=None
+        )
+    if call.torch_mode in ("batched gradients", "higher derivatives"):
+        if call.steps * call.num_layers > _MOST_PYTHON_STEPS:
+            return replace(call, torch_mode="")
+        call = replace(call, outliers={}, scales={})  # torch's arithmetic does these, not ours
     if call.torch_mode == "saved-tensor hooks":  # one NaN or huge value would spoil all the others
         call = replace(call, nan_padding=False, outliers={}, scales={})
     return call

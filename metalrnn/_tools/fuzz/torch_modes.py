@@ -1,9 +1,10 @@
-"""Calls a recurrent module under one of torch's modes, or through a graph that a tracer made.
+"""Calls a recurrent module under one of torch's modes, through a tracer's graph, or another way.
 
 Reproductions paste this file, so it uses nothing else of the fuzzer's.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,12 +67,14 @@ def prepared(rnn: Any, mode: str, warm: bool, x: Any, state: Any, **controls: An
         example[1:1] = [sizes, order, order.argsort()]
     example += [~v if v.dtype == torch.bool else v.flip(0) // 2 for v in controls.values()]
 
+    forward = installed(rnn) if mode == "install" else rnn
+
     def flat(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         first = 4 if is_packed else 1
         last = first + len(parts)
         initial = tensors[first:last] if len(parts) > 1 else tensors[first] if parts else None
         given = PackedSequence(*tensors[:4]) if is_packed else tensors[0]
-        y, final = rnn(given, initial, **dict(zip(controls, tensors[last:], strict=True)))
+        y, final = forward(given, initial, **dict(zip(controls, tensors[last:], strict=True)))
         return y.data if is_packed else y, *(final if isinstance(final, tuple) else [final])
 
     for _ in range(2 if warm else 0):
@@ -87,8 +90,55 @@ def prepared(rnn: Any, mode: str, warm: bool, x: Any, state: Any, **controls: An
     return call
 
 
+def installed(rnn: Any) -> Callable[..., Any]:
+    """The `forward` of torch's own class, on the module's weights, under `install`."""
+    from metalrnn.torch import install
+
+    theirs = next(c for c in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN) if isinstance(rnn, c))
+
+    def forward(x: Any, state: Any) -> Any:
+        with install(getattr(rnn, "backend", None)), warnings.catch_warnings():
+            warnings.filterwarnings("error", "metalrnn.torch.install")  # torch's kernel ran
+            return theirs.forward(rnn, x, state)  # type: ignore[arg-type]
+
+    return forward
+
+
+def indirect_gradients(mode: str, flat: Any, weights: list[Any]) -> Callable[..., Any]:
+    """`flat`, with the same gradients found as a batch of one, or through higher derivatives."""
+    grad = torch.autograd.grad
+
+    class Indirect(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *tensors: torch.Tensor) -> Any:
+            given = [t.detach().requires_grad_(t.requires_grad) for t in tensors[: -len(weights)]]
+            with torch.enable_grad():
+                context.results = flat(*given)
+            context.leaves = [t for t in (*given, *weights) if t.requires_grad]
+            return tuple(result.detach() for result in context.results)
+
+        @staticmethod
+        def backward(context: Any, *grads: torch.Tensor) -> Any:
+            results, leaves = context.results, context.leaves
+            if mode == "batched gradients":
+                batch = grad(results, leaves, [g[None] for g in grads], is_grads_batched=True)
+                found = (gradient[0] for gradient in batch)
+            else:
+                # J^T v is linear in v, so differentiating it transposes J. Twice gives J^T again.
+                with torch.enable_grad():
+                    v = [torch.zeros_like(result, requires_grad=True) for result in results]
+                    u = [torch.zeros_like(leaf, requires_grad=True) for leaf in leaves]
+                    j_u = grad(grad(results, leaves, v, create_graph=True), v, u, create_graph=True)
+                found = (gradient for gradient in grad(j_u, u, grads))
+            return tuple(next(found) if need else None for need in context.needs_input_grad)
+
+    return lambda *ts: Indirect.apply(*ts, *weights) if torch.is_grad_enabled() else flat(*ts)
+
+
 def traced(mode: str, flat: Any, example: list[Any], weights: list[Any]) -> Callable[..., Any]:
-    """The graph of `flat`, or `flat` itself if the mode is not a tracer."""
+    """The graph of `flat`, or what else stands for it in this mode."""
+    if mode in ("batched gradients", "higher derivatives"):
+        return indirect_gradients(mode, flat, weights)
     if mode == "jit.trace":
 
         class Holder(torch.nn.Module):

@@ -88,6 +88,8 @@ class TorchModule:
                 raise Refused("lengths of zero")
             x = pack_padded_sequence(x, lengths, call.batch_first, enforce_sorted=False)
 
+        if call.torch_mode == "install" and controls:
+            raise Refused("lengths or resets as keywords of torch's own forward")
         rnn = self._module
         if call.torch_mode or call.warm:
             # A repeat of the call uses the same graph, so that a dropout seed fixed in it shows.

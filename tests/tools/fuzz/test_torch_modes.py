@@ -9,6 +9,7 @@ from metalrnn._tools.fuzz import torch_modes
 from metalrnn._tools.fuzz.case import TORCH_MODES, Recurrent
 from metalrnn._tools.fuzz.runner import Finding
 from metalrnn._tools.fuzz.stream import Stream
+from metalrnn.torch import _cells, _install
 from tests.tools.fuzz.support import InProcess, run_script, script_of
 
 PLAIN = Recurrent("gru", 4, 3, 2, 5, state=True)
@@ -49,6 +50,33 @@ def test_a_fault_shows_in_its_mode_alone_and_is_reproduced(fault, call, mode):
     with pytest.raises(AssertionError):
         run_script(script)
     run_script(script.replace(fault, "SoundGRU"))
+
+
+@pytest.mark.parametrize("call", [TRAINED, PACKED], ids=["dense", "packed"])
+@pytest.mark.parametrize("mode", ["install", "batched gradients", "higher derivatives"])
+def test_a_fault_in_a_route_of_its_own_is_found_and_reproduced(mode, call, monkeypatch):
+    worker, case = InProcess("metalrnn.torch:GRU"), (replace(call, torch_mode=mode),)
+    assert worker.run(case).problem is None
+    with monkeypatch.context() as patch:
+        if mode == "install":  # the two biases change places
+            options = _install._options
+
+            def swapping(cell, axes, weights, *settings):
+                weights[2:] = weights[:1:-1]
+                return options(cell, axes, weights, *settings)
+
+            patch.setattr(_install, "_options", swapping)
+        else:
+            gru = _cells.BY_NAME["gru"]
+            wrong = gru._replace(step=lambda x, h, *state: gru.step(h, x, *state))
+            patch.setitem(_cells.BY_NAME, "gru", wrong)
+        assert worker.run((call,)).problem is None
+        problem = worker.run(case).problem
+        assert problem is not None and problem.kind == "wrong"
+        script = script_of(worker, Finding(case, problem))
+        with pytest.raises(AssertionError):
+            run_script(script)
+    run_script(script)
 
 
 def test_every_mode_is_drawn_cold_and_warm_and_packed_for_the_drop_in_alone():

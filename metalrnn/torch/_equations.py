@@ -1,0 +1,95 @@
+"""A call in plain torch operations, a step at a time, which autograd can differentiate at will.
+
+Only the derivatives that the kernels lack use it. Its dropout masks are the kernels'.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from metalrnn.backend.dropout import threshold_and_scale
+from metalrnn.backend.program import FIRST_WEIGHT
+from metalrnn.torch import _cells
+from metalrnn.torch._call import (
+    Inputs,
+    Options,
+    initial_state,
+    results_as_given,
+    time_major,
+    weights_by_layer,
+)
+
+_LOW_32 = 0xFFFFFFFF
+
+
+def run(options: Options, inputs: Inputs) -> list[Tensor]:
+    """Those of y, h and c that the module has."""
+    x, h, c, lengths, resets, seed = inputs[:FIRST_WEIGHT]
+    x = time_major(options.axes, x)
+    initial = initial_state(options, x, h, c)
+    valid = None  # like `resets` below, (T, B, 1) booleans
+    if lengths is not None:
+        steps = torch.arange(x.shape[0], device=x.device)
+        valid = steps[:, None, None] < lengths.to(x.device).reshape(-1, 1)
+        x = torch.where(valid, x, 0)  # the padding may hold NaN
+    if resets is not None:
+        resets = time_major(options.axes, resets.to(x.device).unsqueeze(-1))
+        resets = resets if valid is None else resets & valid
+
+    finals: list[list[Tensor]] = []
+    for layer, directions in enumerate(weights_by_layer(options, inputs)):
+        if layer and seed is not None:
+            x = x * _dropout_mask(x, options.dropout, seed, layer - 1)
+        outputs = []
+        for reverse, weights in enumerate(directions):
+            state = [part[len(finals)] for part in initial]
+            y, final = _direction(options, weights, x, state, valid, resets, bool(reverse))
+            outputs.append(y)
+            finals.append(final)
+        x = torch.cat(outputs, -1)
+    return results_as_given(options, x, [torch.stack(p) for p in zip(*finals, strict=True)])
+
+
+def _direction(
+    options: Options,
+    weights: dict[str, Tensor],
+    x: Tensor,
+    state: list[Tensor],
+    valid: Tensor | None,
+    resets: Tensor | None,
+    reverse: bool,
+) -> tuple[Tensor, list[Tensor]]:
+    """One direction's output (T, B, P) and final state."""
+    step, T = _cells.BY_NAME[options.cell].step, x.shape[0]
+    from_x = linear(x, weights["weight_ih"], weights.get("bias_ih")).unbind()
+    outputs = []
+    for t in reversed(range(T)) if reverse else range(T):
+        cut = t + 1 if reverse else t  # a reset at t cuts between t - 1 and t
+        if resets is not None and cut < T:
+            state = [torch.where(resets[cut], 0, part) for part in state]
+        from_h = linear(state[0], weights["weight_hh"], weights.get("bias_hh"))
+        new = list(step(from_x[t], from_h, *state))
+        if options.proj_size:
+            new[0] = linear(new[0], weights["weight_hr"])
+        if valid is not None:
+            new = [torch.where(valid[t], *pair) for pair in zip(new, state, strict=True)]
+        state = new
+        outputs.append(state[0])
+    if not outputs:
+        return x.new_zeros(0, *state[0].shape), state
+    y = torch.stack(outputs[::-1] if reverse else outputs)
+    return y if valid is None else torch.where(valid, y, 0), state
+
+
+def _dropout_mask(x: Tensor, probability: float, seed: Tensor, layer: int) -> Tensor:
+    """The hash of docs/equations.md. Torch has no uint32 arithmetic, so it masks int64."""
+    seed = seed.to(x.device)
+    t, b, f = (torch.arange(size, device=x.device) for size in x.shape)
+    z = torch.zeros((), dtype=torch.int64, device=x.device)
+    for word in seed & _LOW_32, (seed >> 32) & _LOW_32, layer, t[:, None, None], b[:, None], f:
+        z = ((z ^ word) + 0x9E3779B9) & _LOW_32
+        z = ((z ^ (z >> 16)) * 0x85EBCA6B) & _LOW_32
+        z = ((z ^ (z >> 13)) * 0xC2B2AE35) & _LOW_32
+        z = z ^ (z >> 16)
+    threshold, scale = threshold_and_scale(probability)
+    return ((z >> 8) >= threshold).to(x.dtype) * scale
