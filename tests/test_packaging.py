@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ("metalrnn", "backend", "refimpl", "shaders")
@@ -69,3 +70,61 @@ def test_the_wheel_is_whole_and_runs_the_demo_without_torch_or_writing_to_itself
 def test_importing_loads_neither_a_compiler_nor_torch():
     script = "import sys, metalrnn; assert not {'numba', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("machine", "darwin", "python", "has_metalcompute"),
+    [
+        ("arm64", "23.6.0", "3.11", True),
+        ("arm64", "25.1.0", "3.13", True),
+        ("arm64", "25.1.0", "3.14", False),
+        ("arm64", "22.6.0", "3.12", False),
+        ("x86_64", "24.0.0", "3.12", False),
+    ],
+)
+def test_every_mac_gets_the_launchers_that_have_wheels_for_it(
+    machine, darwin, python, has_metalcompute
+):
+    mac = {
+        "sys_platform": "darwin",
+        "platform_machine": machine,
+        "platform_version": f"Darwin Kernel Version {darwin}: Mon Jul 22 20:21:22 PDT 2024",
+        "python_version": python,
+    }
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    optional = [need for need in map(Requirement, listed) if need.marker]
+    names = {need.name for need in optional if need.marker.evaluate(mac)}
+    assert "pyobjc-framework-Metal" in names
+    assert ("metalcompute" in names) == has_metalcompute
+    assert not any(need.marker.evaluate(mac | {"sys_platform": "linux"}) for need in optional)
+
+
+# An interpreter of some version, whose `-m venv` logs its arguments and whose pip may fail.
+FAKE_PYTHON = """#!/bin/sh
+case "$1 $2" in
+-c*) exec {real} -c "import sys; sys.version_info = {version}; $2" ;;
+"-m venv") echo "$*" >> venvs; mkdir -p $4/bin; cp "$0" $4/bin/python ;;
+*) exit {pip_status} ;;
+esac
+"""
+
+
+@pytest.mark.parametrize("folder", [".venv", ".venv-demo"])
+def test_make_refuses_an_old_python_at_once_and_recovers_from_a_failed_setup(tmp_path, folder):
+    def make(version, pip_status=0):
+        python = tmp_path / "python"
+        python.write_text(
+            FAKE_PYTHON.format(real=sys.executable, version=version, pip_status=pip_status)
+        )
+        python.chmod(0o755)
+        command = ["make", "-f", ROOT / "Makefile", "-B", f"{folder}/ready", f"PYTHON={python}"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    for name in ("pyproject.toml", "Makefile"):
+        (tmp_path / name).touch()
+    old = make((3, 9))
+    assert old.returncode and "needs Python 3.11 or later" in old.stderr and "is 3.9" in old.stderr
+    assert not (tmp_path / folder).exists()
+    assert make((3, 12), pip_status=1).returncode
+    assert [make((3, 13)).returncode for _ in range(2)] == [0, 0]
+    assert (tmp_path / "venvs").read_text() == f"-m venv --clear {folder}\n" * 2
