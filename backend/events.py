@@ -21,12 +21,18 @@ class Profile:
         compiles: Kernels that this process had to build or load.
         readbacks: Times that tensor data or a bounded size was read by the host.
         kernels: Launches by (device name, kernel name).
+        commits: Metal command buffers that we sent to the GPU.
+        waits: Times that the host blocked on the GPU.
+        gpu_seconds: The GPU's own time for the command buffers that ended, on "metal-direct".
     """
 
     launches: int = 0
     compiles: int = 0
     readbacks: int = 0
     kernels: Counter[tuple[str, str]] = field(default_factory=Counter)
+    commits: int = 0
+    waits: int = 0
+    gpu_seconds: float = 0.0
 
 
 _lock = locks.renewed()
@@ -35,7 +41,7 @@ _active: list[Profile] = []
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """Count the launches, compiles and readbacks of a block. Blocks may nest."""
+    """Count the launches, compiles, readbacks, commits and waits of a block. Blocks may nest."""
     counts = Profile()
     with _lock:
         _active.append(counts)
@@ -59,14 +65,27 @@ def launched(device: str, kernel: str, times: int = 1) -> None:
 
 
 def compiled() -> None:
-    if _active:
-        with _lock:
-            for counts in _active:
-                counts.compiles += 1
+    _add("compiles", 1)
 
 
 def read_back() -> None:
+    _add("readbacks", 1)
+
+
+def committed() -> None:
+    _add("commits", 1)
+
+
+def waited() -> None:
+    _add("waits", 1)
+
+
+def gpu_worked(seconds: float) -> None:
+    _add("gpu_seconds", seconds)
+
+
+def _add(counter: str, amount: float) -> None:
     if _active:
         with _lock:
             for counts in _active:
-                counts.readbacks += 1
+                setattr(counts, counter, getattr(counts, counter) + amount)

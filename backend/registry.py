@@ -5,10 +5,11 @@ import warnings
 
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.protocol import Device
-from metalrnn.backend.resources import locks
+from metalrnn.backend.resources import launcher_choice, locks
 
-NAMES = ("cpu", "metal", "cuda", "emulator")
-_AUTO_CANDIDATES = ("metal", "cuda")
+NAMES = ("cpu", "metal", "metal-direct", "cuda", "emulator", "emulator-direct")
+EMULATED = ("emulator", "emulator-direct")
+_AUTO_CANDIDATES = ("metal", "metal-direct", "cuda")
 
 _lock = locks.renewed()
 _opened: dict[str, Device] = {}
@@ -48,7 +49,7 @@ def _open(name: str) -> Device:
     with locks.importing:
         from metalrnn.backend.gpu.device import GpuDevice
 
-        launchers = importlib.import_module(f"metalrnn.backend.launchers.{name}")
+        launchers = importlib.import_module(f"metalrnn.backend.launchers.{name.replace('-', '_')}")
     return GpuDevice(launchers.open_launcher())
 
 
@@ -57,7 +58,10 @@ def _choose() -> Device:
     with locks.importing:
         from metalrnn.backend import selfcheck
 
-    for name in filter(_is_present, _AUTO_CANDIDATES):
+    names = list(_AUTO_CANDIDATES)
+    if _is_present("metal") and launcher_choice.load(get("metal").description) == "metal-direct":
+        names.sort(key=lambda name: name != "metal-direct")
+    for name in filter(_is_present, names):
         cause = selfcheck.failure(get(name))
         if cause is None:
             return get(name)

@@ -12,6 +12,7 @@ from metalrnn.backend import accuracy
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.parameters import layer_weights, named_shapes
 from metalrnn.backend.protocol import Array, Device, LayerSpec, State, Steps
+from metalrnn.backend.resources import macos
 from metalrnn.backend.resources.storage import cache_dir
 
 _FLOAT32 = np.dtype(np.float32)
@@ -22,8 +23,11 @@ _SPECS = (
 
 
 def failure(device: Device) -> str | None:
-    """Why the device cannot be trusted, or None. A pass is remembered until the shaders change."""
-    identity = repr((shaders.digest(), device.name, device.description))
+    """Why the device cannot be trusted, or None.
+
+    A pass is remembered until the shaders change, or macOS and with it Apple's shader compiler.
+    """
+    identity = repr((shaders.digest(), device.name, device.description, macos.version()))
     marker = cache_dir("selfcheck") / hashlib.sha256(identity.encode()).hexdigest()[:24]
     if marker.exists():
         return None

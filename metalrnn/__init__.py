@@ -1,4 +1,4 @@
-"""Recurrent networks on Apple GPUs that are right and fast."""
+"""Recurrent networks as Metal shaders, with a tuned twin for the CPU."""
 
 from metalrnn._layers.calls import Gradients, Tape
 from metalrnn._layers.gates import lstm_gates, lstm_gates_backward

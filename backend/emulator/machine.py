@@ -43,6 +43,11 @@ class Library:
         """Of a kernel's description, which `run` takes."""
         return ctypes.addressof(ctypes.c_char.in_dll(self._library, f"emu_kernel_{name}"))
 
+    def max_threads(self, name: str) -> int:
+        """The size of a kernel's threadgroups. Its limit follows a pointer in its description."""
+        limit = ctypes.c_uint.from_address(self.address(name) + ctypes.sizeof(ctypes.c_void_p))
+        return limit.value // 32 * 32
+
     def run(self, kernel: int, threads: int, buffers: Sequence[Buffer], seconds: float) -> None:
         """Run a launch to its end, its first fault, or `seconds` of processor time.
 

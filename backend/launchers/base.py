@@ -19,6 +19,7 @@ Buffer: TypeAlias = Any
 Pipeline: TypeAlias = Any
 
 LAUNCH_RANGE = struct.Struct("<3I")  # of range.h
+DRY_RUN = 0x7FFFFFFF  # the stamp that asks a kernel for its group size alone, as in launch.h
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from metalrnn.backend import events
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import nvrtc
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
@@ -151,6 +152,7 @@ class CudaLauncher:
         return host
 
     def synchronize(self) -> None:
+        events.waited()
         self._call("finish its work", self._driver.cuStreamSynchronize, self.stream())
 
     def granted_threads(self, pipeline: CudaPipeline) -> int:

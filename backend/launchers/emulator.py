@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from metalrnn.backend import emulator
 from metalrnn.backend.errors import DeviceError
+from metalrnn.backend.launchers.apple import Memory
 from metalrnn.backend.launchers.base import Launcher
-from metalrnn.backend.launchers.metal import Memory, MetalLauncher, MetalPipeline
+from metalrnn.backend.launchers.metal import MetalLauncher, MetalPipeline
 from metalrnn.backend.resources.pool import Lease
 from metalrnn.shaders import Shader
 
@@ -25,6 +26,9 @@ class EmulatorLauncher(MetalLauncher):
         data = super().read(buffer, start, nbytes)
         buffer.block.buffer.poison_unwritten(data, start)
         return data
+
+    def _check_process(self) -> None:
+        """Unlike Metal, the emulator works in a forked child."""
 
     def _function(self, shader: Shader) -> Any:
         # Without metalcompute's lock, so that threads can compile side by side.

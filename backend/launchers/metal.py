@@ -8,25 +8,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from metalrnn.backend import events
 from metalrnn.backend.errors import DeviceError
-from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Launcher
+from metalrnn.backend.launchers import apple, pipeline_trial
+from metalrnn.backend.launchers.apple import Memory
+from metalrnn.backend.launchers.base import DRY_RUN, MAX_BUFFERS, MAX_PARAMS_BYTES, Launcher
 from metalrnn.backend.protocol import DType
-from metalrnn.backend.resources import locks
+from metalrnn.backend.resources import locks, macos
 from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.shaders import Shader
 
-LAUNCHES_BEFORE_WARNING = 100_000
+LAUNCHES_BEFORE_WARNING = 5_000  # about where the cost of a launch is expected to have doubled
 
-_DRY_RUN = 0x7FFFFFFF  # as in shaders/launch.h
+# metalcompute's C and Swift halves number their errors differently, so this is what it says when
+# Metal refuses to build a pipeline.
+_REFUSED_PIPELINE = "Cannot create command encoder"
+_REFUSAL = "Metal refused to build its pipeline, as it does when a kernel needs what the GPU lacks"
 
 # metalcompute's tables belong to the process and have no lock, and its completion handler reads
 # them on another thread. So one launch is in flight at a time, and nothing else is called then.
 _lock = locks.renewed()
-
-
-class Memory(NamedTuple):
-    buffer: Any  # metalcompute's
-    contents: NDArray[np.uint8]  # the same bytes, for the host
 
 
 class MetalPipeline(NamedTuple):
@@ -40,11 +41,12 @@ class MetalLauncher:
     name = "metal"
     # Third parties report 120 us to commit and wait, without a pipeline.
     launch_seconds = series_seconds = 200e-6
-    cores = 8  # metalcompute does not tell: the smallest Apple GPUs have 7 or 8
     is_apple = True
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, cores: int = apple.FEWEST_CORES) -> None:
+        self._check_process()
         self._error = module.error
+        self.cores = cores
         try:
             with _lock:
                 self._device = module.Device()
@@ -104,9 +106,7 @@ class MetalLauncher:
 
     def granted_threads(self, pipeline: MetalPipeline) -> int:
         """The size of the pipeline's threadgroups here, from a launch that does no work."""
-        stamps = self._dispatch(
-            pipeline, 1, bytes(MAX_PARAMS_BYTES), [None] * MAX_BUFFERS, _DRY_RUN
-        )
+        stamps = self._dispatch(pipeline, 1, bytes(MAX_PARAMS_BYTES), [None] * MAX_BUFFERS, DRY_RUN)
         return int(stamps[0])
 
     def _dispatch(
@@ -128,13 +128,23 @@ class MetalLauncher:
             with _lock:
                 self._run(pipeline, groups * pipeline.shader.threads, bound)
         except self._error as error:
-            message = f"kernel {pipeline.shader.name} failed on device {self.name!r}: {error}"
+            cause = _REFUSAL if str(error) == _REFUSED_PIPELINE else error
+            message = f"kernel {pipeline.shader.name} failed on device {self.name!r}: {cause}"
             raise DeviceError(message) from None
+        events.committed()
+        events.waited()
         return stamps.copy()
 
+    def _check_process(self) -> None:
+        apple.check_process(self.name)
+
     def _function(self, shader: Shader) -> Any:
+        self._check_process()
         with _lock:
-            return self._device.kernel(shader.source()).function(shader.entry)
+            function = self._device.kernel(shader.source()).function(shader.entry)
+        if pipeline_trial.is_refused(shader, self.description):
+            raise self._error(_REFUSAL)
+        return function
 
     def _new_memory(self, nbytes: int) -> Memory:
         try:
@@ -147,6 +157,7 @@ class MetalLauncher:
 
     def _lease(self, nbytes: int, filled: bool) -> Lease[Memory]:
         """A buffer from the pool. `filled` says whether the host is about to write all of it."""
+        self._check_process()
         return self.pool.take(nbytes)
 
     def _run(self, pipeline: MetalPipeline, threads: int, buffers: list[Any]) -> None:
@@ -156,20 +167,17 @@ class MetalLauncher:
             warnings.warn(
                 f"metalcompute has made {self._launches:,} launches. It keeps every command "
                 "buffer, so memory use and the cost of a launch grow until the process ends. "
-                "For long jobs, restart from a checkpoint or use metalrnn.torch on mps tensors.",
+                "For long jobs, use device 'metal-direct', or metalrnn.torch on mps tensors.",
                 RuntimeWarning,
                 stacklevel=2,
             )
 
 
 def check_stamps(device: str, shader: Shader, stamps: NDArray[np.uint32]) -> None:
-    """Raise unless the launch ran to its end in groups of its own size. See shaders/launch.h."""
+    """Raise unless the launch ran to its end in groups of its own size. See launch.h."""
     granted, groups = int(stamps[0]), len(stamps) - 1
     if granted not in (0, shader.threads):
-        raise DeviceError(
-            f"kernel {shader.name} needs threadgroups of {shader.threads} threads, "
-            f"but device {device!r} granted {granted}"
-        )
+        raise apple.too_few_threads(device, shader.name, shader.threads, granted)
     finished = np.count_nonzero(stamps[1:])
     if finished != groups:
         raise DeviceError(
@@ -181,11 +189,13 @@ def check_stamps(device: str, shader: Shader, stamps: NDArray[np.uint32]) -> Non
 
 def open_launcher() -> Launcher:
     try:
-        with locks.importing:
+        with locks.importing, warnings.catch_warnings():
+            # Its import warns of a type of its own. As an error, that would be a SystemError.
+            warnings.filterwarnings("ignore", ".*metalcompute", DeprecationWarning)
             module = importlib.import_module("metalcompute")
     except ImportError as error:
         raise DeviceError(
             f"metalcompute cannot be imported ({error}). "
-            "On a Mac, run: pip install 'metalrnn[metal]'"
+            "On a Mac, use device 'metal-direct', or run: pip install 'metalrnn[metal]'"
         ) from None
-    return MetalLauncher(module)
+    return MetalLauncher(module, macos.gpu_cores() or apple.FEWEST_CORES)

@@ -60,6 +60,11 @@ class Kernel(NamedTuple):
         """The buffer arguments, on both sides of any #if."""
         return [_buffer(found) for found in _ARGUMENT.finditer(self.signature) if found["slot"]]
 
+    def writable_slots(self) -> frozenset[int]:
+        """The slots of the buffers that are declared neither `const` nor `constant`."""
+        read_only = {"const", "constant"}
+        return frozenset(b.slot for b in self.buffers() if read_only.isdisjoint(b.type.split()))
+
     def arguments(self, buffer: Callable[[BufferArgument], str], other: str = "") -> str:
         """The signature with an expression for each argument. Its commas and #if lines stay.
 

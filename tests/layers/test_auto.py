@@ -1,4 +1,4 @@
-"""What "auto" picks, on a pretend Mac whose metalcompute is the emulator."""
+"""What "auto" picks, on a pretend Mac whose metalcompute and PyObjC are the emulator's."""
 
 import sys
 
@@ -8,13 +8,17 @@ import pytest
 import metalrnn as mr
 from metalrnn import shaders
 from metalrnn.backend import emulator, registry, selfcheck
+from metalrnn.backend.emulator import pyobjc
+from metalrnn.backend.resources import launcher_choice, macos, tuning
 from tests.support import check_against_reference
 
 
 @pytest.fixture
 def new_process(monkeypatch, tmp_path):
     """Forgets the open devices, at the start and whenever it is called."""
-    monkeypatch.setattr(registry, "_AUTO_CANDIDATES", ("metal",))
+    monkeypatch.setattr(registry, "_AUTO_CANDIDATES", ("metal", "metal-direct"))
+    monkeypatch.setitem(sys.modules, "Metal", None)
+    monkeypatch.setattr(tuning, "cache_dir", lambda topic: tmp_path)
     monkeypatch.setattr(selfcheck, "cache_dir", lambda topic: tmp_path)
 
     def forget():
@@ -28,6 +32,12 @@ def new_process(monkeypatch, tmp_path):
 def mac(new_process, monkeypatch):
     monkeypatch.setitem(sys.modules, "metalcompute", emulator)
     return new_process
+
+
+@pytest.fixture
+def with_pyobjc(mac, monkeypatch):
+    for name in ("Metal", "objc"):
+        monkeypatch.setitem(sys.modules, name, pyobjc)
 
 
 def devices_used(module, T, B):
@@ -44,7 +54,7 @@ def test_without_a_gpu_it_is_the_cpu_and_metal_is_refused(new_process, monkeypat
         mr.LSTM(3, 4, device="metal")
 
 
-def test_a_passed_self_check_is_remembered_until_the_shaders_change(mac, monkeypatch):
+def test_a_passed_self_check_is_remembered_until_the_shaders_or_macos_change(mac, monkeypatch):
     def launches_at_start():
         mac()
         with mr.profile() as p:
@@ -55,6 +65,32 @@ def test_a_passed_self_check_is_remembered_until_the_shaders_change(mac, monkeyp
     assert launches_at_start() == 0
     monkeypatch.setattr(shaders, "digest", lambda: "edited")
     assert launches_at_start() > 0
+    monkeypatch.setattr(macos, "version", lambda: "99.1 (99B1)")
+    assert launches_at_start() > 0
+
+
+def test_the_direct_launcher_is_taken_where_metalcompute_is_missing(mac, with_pyobjc, monkeypatch):
+    assert mr.LSTM(3, 4).device == "metal"
+    mac()
+    monkeypatch.setitem(sys.modules, "metalcompute", None)
+    assert mr.LSTM(3, 4).device == "metal-direct"
+    with pytest.raises(mr.DeviceError, match="metalcompute cannot be imported"):
+        mr.LSTM(3, 4, device="metal")
+
+
+def test_the_direct_launcher_is_taken_where_it_was_measured_to_win(mac, with_pyobjc, monkeypatch):
+    def chosen_after(gpu, winner):
+        launcher_choice.save(gpu, winner)
+        mac()
+        return mr.LSTM(3, 4).device
+
+    this_gpu = registry.get("metal").description
+    assert chosen_after("another Mac's GPU", "metal-direct") == "metal"
+    assert chosen_after(this_gpu, "metal") == "metal"
+    assert chosen_after(this_gpu, "metal-direct") == "metal-direct"
+    assert mr.LSTM(3, 4, device="metal").device == "metal"
+    monkeypatch.setitem(sys.modules, "Metal", None)
+    assert chosen_after(this_gpu, "metal-direct") == "metal"
 
 
 @pytest.mark.filterwarnings("ignore:device .metal. will do without")

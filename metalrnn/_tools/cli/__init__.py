@@ -22,7 +22,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="metalrnn")
 def main() -> None:
-    """Recurrent networks on Apple GPUs that are right and fast.
+    """Recurrent networks as Metal shaders and CPU kernels. Not yet run on Apple hardware.
 
     Exit status: 0 fine; 1 a finding; 2 wrong usage, unusable input or no such device.
     """

@@ -49,7 +49,8 @@ def probe(body, helpers=""):
 
 @functools.cache
 def launcher_of(device):
-    return importlib.import_module(f"metalrnn.backend.launchers.{device}").open_launcher()
+    module = device.replace("-", "_")
+    return importlib.import_module(f"metalrnn.backend.launchers.{module}").open_launcher()
 
 
 def run(launcher, shader, x=None, *, size=None, groups=1, n=0):

@@ -1,9 +1,16 @@
-"""The emulator has metalcompute's quirks, so that code which relies on their absence fails here."""
+"""The emulator has metalcompute's quirks, so that code which relies on their absence fails here.
+
+On a Mac, the tests that take `module` run on the real metalcompute too. The others are about what
+Metal leaves undefined.
+"""
+
+import sys
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import metalrnn as mr
 from metalrnn.backend import emulator
 
 SOURCE = """#include <metal_stdlib>
@@ -33,9 +40,15 @@ kernel void habits(device float* x [[buffer(0)]], uint i [[thread_position_in_gr
 """
 
 
+@pytest.fixture(params=[name for name in ("emulator", "metal") if name in mr.devices()])
+def module(request):
+    return emulator if request.param == "emulator" else sys.modules["metalcompute"]
+
+
 @pytest.fixture
-def mc():
-    return emulator.Device()
+def mc(request):
+    has_module = "module" in request.fixturenames
+    return (request.getfixturevalue("module") if has_module else emulator).Device()
 
 
 @pytest.fixture
@@ -47,19 +60,19 @@ def words(buffer):
     return np.frombuffer(buffer, np.uint32)
 
 
-def test_a_count_is_rounded_up_to_whole_groups_of_whole_simd_groups(mc, function):
+def test_a_count_is_rounded_up_to_whole_groups_of_whole_simd_groups(module, mc, function):
     out = mc.buffer(4 * 200)
     function("count")(65, out)
     assert_array_equal(words(out), np.arange(200) < 128)
 
 
-def test_a_kernel_without_a_limit_gets_the_largest_groups(mc, function):
+def test_a_kernel_without_a_limit_gets_the_largest_groups(module, mc, function):
     out = mc.buffer(4)
     function("size")(1, out)
     assert words(out)[0] == 1024
 
 
-def test_writes_to_an_argument_that_is_not_a_buffer_are_lost(mc, function):
+def test_writes_to_an_argument_that_is_not_a_buffer_are_lost(module, mc, function):
     array, out = np.array([1, 2], np.uint32), mc.buffer(4)
     function("size")(1, array)
     function("fetch")(1, out, array)
@@ -67,11 +80,18 @@ def test_writes_to_an_argument_that_is_not_a_buffer_are_lost(mc, function):
     assert words(out)[0] == 9
 
 
-def test_an_integer_argument_becomes_that_many_zero_bytes(mc, function):
+def test_an_integer_argument_becomes_that_many_zero_bytes(module, mc, function):
     out = mc.buffer(4)
     function("fetch")(1, out, 8)
-    mc.raise_failure()
     assert words(out)[0] == 7
+
+
+def test_dropping_a_handle_finishes_the_earlier_launches_too(module, mc, function):
+    out = mc.buffer(4 * 64)
+    first = function("count")(1, out)
+    function("fetch")(1, mc.buffer(4), out)
+    assert words(out)[0] == 1
+    del first
 
 
 def test_work_is_finished_in_order_and_only_when_its_handle_is_dropped(mc, function):
@@ -99,12 +119,12 @@ def test_fast_math_overflows_tanh_and_hides_nan(mc, function):
     assert_array_equal(np.frombuffer(x, np.float32), [np.nan, 1, 0, -1])
 
 
-def test_it_refuses_what_metalcompute_refuses(mc, function):
-    with pytest.raises(emulator.error, match="Could not make buffer"):
+def test_it_refuses_what_metalcompute_refuses(module, mc, function):
+    with pytest.raises(module.error, match="Could not make buffer"):
         mc.buffer(0)
-    with pytest.raises(emulator.error, match="Unsupported input format"):
+    with pytest.raises(module.error, match="Unsupported input format"):
         mc.buffer(np.ones((3, 3)).T)
-    with pytest.raises(emulator.error, match="Function not found"):
+    with pytest.raises(module.error, match="Function not found"):
         function("missing")
-    with pytest.raises(emulator.error, match="Buffer not found"):
+    with pytest.raises(module.error, match="Buffer not found"):
         function("size")(1)
