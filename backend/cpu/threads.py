@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
+from metalrnn.backend.resources import macos
+
 MAX_THREADS = 256
 
 Arguments = ParamSpec("Arguments")
@@ -19,13 +21,13 @@ def get_num_threads() -> int:
     """The most threads that a call on the "cpu" device uses.
 
     Unless `set_num_threads` was called, this is $METALRNN_NUM_THREADS, or else the number of cores
-    that the process may run on.
+    that the process may run on. A Mac's efficiency cores are left out.
     """
     if _chosen is not None:
         return _chosen
     if text := os.environ.get("METALRNN_NUM_THREADS", "").strip():
         return _checked(int(text) if text.isdecimal() else text, "METALRNN_NUM_THREADS")
-    return cores()
+    return min(cores(), macos.performance_cores() or MAX_THREADS)
 
 
 def set_num_threads(n: int | None) -> None:
@@ -60,7 +62,8 @@ class HostTeam:
     """The threads of a library that calls us.
 
     Its OpenMP workers spin for a while after each of its own operations, and would take the cores
-    from ours. So we run on them.
+    from ours. So we run on them. On Apple silicon they sleep at once instead, so there our own pool
+    serves, which does not have to wake them for each layer.
 
     Args:
         count: Gives the library's thread count.
@@ -72,6 +75,8 @@ class HostTeam:
 
     def __init__(self, count: Callable[[], int], library: str | None) -> None:
         self.count = count
+        if macos.is_apple_silicon():
+            library = None
         # GNU's name for starting a parallel region. LLVM's and Intel's runtimes have it too.
         self.parallel = getattr(ctypes.CDLL(library), "GOMP_parallel", None) if library else None
         if self.parallel:

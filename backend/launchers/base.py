@@ -34,7 +34,9 @@ class Series:
     count: int
 
     def __iter__(self) -> Iterator[tuple[int, bytes]]:
-        return ((self.groups, self._params(trips)) for trips in range(self.count))
+        group, first, last = LAUNCH_RANGE.unpack_from(self.params)
+        groups, pack, rest = self.groups, LAUNCH_RANGE.pack, self.params[LAUNCH_RANGE.size :]
+        return ((groups, pack(group, first + n, last + n) + rest) for n in range(self.count))
 
     def after(self, trips: int) -> "Series":
         return Series(self.groups, self._params(trips), self.count - trips)

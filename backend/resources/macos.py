@@ -25,6 +25,7 @@ def is_apple_silicon() -> bool:
     return bool(_number("hw.optional.arm64"))
 
 
+@functools.cache
 def performance_cores() -> int | None:
     """The CPU's cores, less the efficiency cores.
 

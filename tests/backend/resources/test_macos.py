@@ -1,6 +1,7 @@
 """The queries of macOS, against a `sysctlbyname` and an `ioreg` that give a Mac's answers."""
 
 import ctypes
+import inspect
 import platform
 import subprocess
 import sys
@@ -49,7 +50,8 @@ def pretend(monkeypatch, answers):
         return 0
 
     monkeypatch.setattr(macos, "_sysctlbyname", lambda: sysctlbyname)
-    monkeypatch.setattr(macos, "_sysctl", macos._sysctl.__wrapped__)
+    for name in ("_sysctl", "performance_cores"):
+        monkeypatch.setattr(macos, name, inspect.unwrap(getattr(macos, name)))  # no caches
 
 
 def answers():
