@@ -14,6 +14,11 @@ from metalrnn._tools.bench.report import Report, Table
 _PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 _FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.DOTALL)
 _NAMES = {"cpu": "CPU", "cuda": "NVIDIA GPU", "metal": "Apple GPU", "emulator": "Emulator"}
+_NAMES |= {"metal-direct": "Apple GPU, direct", "emulator-direct": "Emulator, direct"}
+
+
+def _title(report: Report) -> str:
+    return _NAMES[report.device] + (f", like {report.like}" if report.like else "")
 
 
 def markdown(reports: list[Report], chart: str | None) -> str:
@@ -22,7 +27,7 @@ def markdown(reports: list[Report], chart: str | None) -> str:
     for report in reports:
         facts = [f"- {name}: {fact}" for name, fact in report.machine.items()]
         facts += [f"- Not measured: {problem}" for problem in report.problems]
-        blocks += [f"### {_NAMES[report.device]}", "\n".join(facts)]
+        blocks += [f"### {_title(report)}", "\n".join(facts)]
         for table in report.tables:
             blocks += [f"#### {table.title}", str(table)]
     return "\n\n".join(blocks) + "\n"
@@ -30,7 +35,7 @@ def markdown(reports: list[Report], chart: str | None) -> str:
 
 def losses(reports: list[Report]) -> list[str]:
     return [
-        f"- {_NAMES[report.device]}, {table.title}, `{column}`: {', '.join(slower)}"
+        f"- {_title(report)}, {table.title}, `{column}`: {', '.join(slower)}"
         for report in reports
         for table in report.tables
         for column, speedups in table.speedups().items()
@@ -44,8 +49,8 @@ def draw(panels: list[tuple[str, Table]], path: Path) -> None:
 
     rows = -(-len(panels) // 2)
     figure = Figure(figsize=(11, 4.6 * rows), layout="constrained")
-    for place, (device, table) in enumerate(panels, start=1):
-        _bars(figure.add_subplot(rows, 2, place), f"{_NAMES[device]}: {table.title}", table)
+    for place, (title, table) in enumerate(panels, start=1):
+        _bars(figure.add_subplot(rows, 2, place), f"{title}: {table.title}", table)
     figure.savefig(path, dpi=100)
 
 
@@ -88,7 +93,7 @@ def main(results: tuple[Path, ...], page: Path) -> None:
         raise click.UsageError(f"{page} lacks <!-- figures --> and <!-- end of figures -->")
     chart = page.with_suffix(".png")
     panels = [
-        (report.device, table)
+        (_title(report), table)
         for report in reports
         for table in report.tables
         if table.suite == "shapes" and table.speedups()

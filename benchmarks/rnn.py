@@ -14,6 +14,7 @@ from metalrnn._tools.bench import cases, plan, probes, runner, suites
 from metalrnn._tools.bench.measure import Meter
 from metalrnn._tools.bench.runner import Workload
 from metalrnn._tools.bench.workers import Workers
+from metalrnn.backend.registry import EMULATED
 
 _TIMEOUT_SECONDS = 300  # with room for a first compile
 
@@ -120,7 +121,7 @@ def _publish(benchmark: type, *words: str) -> None:
 
 
 for _comparison in plan.COMPARISONS:
-    if _comparison.device != "emulator":
+    if _comparison.device not in EMULATED:
         _words = _comparison.device, _comparison.subject, _comparison.task
         _publish(_ratio(_comparison), *_words)
         if _comparison.suite != "load":  # its thread count is a setting of the worker's process

@@ -1,9 +1,20 @@
-"""The suite runs on every device that is present. `--device NAME` narrows it."""
+"""The suite runs on every device that is present. `--device` and `--without-device` narrow it."""
 
 import numpy as np
 import pytest
 
 import metalrnn as mr
+
+
+# "emulator-direct" differs from "emulator" only in its launcher. So unless it is asked for by name,
+# it gets only the tests whose ids start like these.
+FOR_EMULATOR_DIRECT = (
+    "tests/backend/launchers/",
+    "tests/layers/test_known_faults.py",
+    "tests/layers/test_command_buffers.py",
+    "tests/tensors/test_recurrent.py",
+    "tests/tools/fuzz/test_devices.py::test_a_gpu_is_clean",
+)
 
 
 def pytest_addoption(parser):
@@ -12,11 +23,19 @@ def pytest_addoption(parser):
         action="append",
         help="run only the device tests, on this device, and fail if it is missing (repeatable)",
     )
+    parser.addoption(
+        "--without-device", action="append", default=[], help="leave this device out (repeatable)"
+    )
 
 
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs on each device; one that takes `gpu`, on all but the CPU."""
-    names = metafunc.config.getoption("device") or mr.devices()
+    names = metafunc.config.getoption("device")
+    if not names:
+        left_out = set(metafunc.config.getoption("without_device"))
+        if not metafunc.definition.nodeid.startswith(FOR_EMULATOR_DIRECT):
+            left_out.add("emulator-direct")
+        names = [name for name in mr.devices() if name not in left_out]
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", names)
     if "gpu" in metafunc.fixturenames:

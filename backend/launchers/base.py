@@ -88,6 +88,9 @@ class Launcher(Protocol):
     ) -> None:
         """One `launch` for each (groups, params), all on the same buffers. It may be cheaper."""
 
+    def granted_threads(self, pipeline: Pipeline) -> int:
+        """The size of the pipeline's threadgroups here, or 0 if the GPU dropped its launch."""
+
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
         """A copy of a range of bytes, once all earlier launches have finished."""
 

@@ -17,10 +17,16 @@ from metalrnn.backend.launchers import nvrtc
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
 from metalrnn.backend.launchers.cuda_series import Chains, CudaPipeline
 from metalrnn.backend.launchers.cuda_source import OVERLAPPING, PARAMS_START, is_for_series
+from metalrnn.backend.launchers.metal import MetalLauncher
+from metalrnn.backend.launchers.metal_direct import DirectLauncher
 from metalrnn.backend.protocol import DType
 from metalrnn.backend.resources import locks
 from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.shaders import Shader
+
+# For `metalrnn bench --like`. It names a Metal launcher: kernels are then chosen with that one's
+# costs, and a series is launched one by one, since no Mac has CUDA graphs.
+LIKE_VARIABLE = "METALRNN_CUDA_LIKE"
 
 _PACK_POINTERS = [struct.Struct(f"{count}P").pack_into for count in range(MAX_BUFFERS + 1)]
 
@@ -54,6 +60,7 @@ class CudaLauncher:
     launch_seconds = 5e-6
     series_seconds = 0.6e-6
     is_apple = False
+    _uses_chains = True
 
     def __init__(self, ordinal: int = 0) -> None:
         self._driver = driver = _load_driver()
@@ -65,6 +72,8 @@ class CudaLauncher:
 
         name = self._checked("query the GPU", driver.cuDeviceGetName(256, device))
         self.description: str = name.partition(b"\0")[0].decode().strip()
+        if like := os.environ.get(LIKE_VARIABLE):
+            self._imitate(like)
         self.cores = attribute("MULTIPROCESSOR_COUNT")
         self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR")
         self.architecture += attribute("COMPUTE_CAPABILITY_MINOR")
@@ -132,7 +141,7 @@ class CudaLauncher:
         try:
             if post is not None:
                 table += 8  # its one argument is all of `values`, which the second entry points to
-                if isinstance(launches, Series):
+                if self._uses_chains and isinstance(launches, Series):
                     launches = self._chains.launch(pipeline, launches, stream, values, table)
             for groups, params in launches:
                 values[PARAMS_START : PARAMS_START + len(params)] = params
@@ -160,6 +169,17 @@ class CudaLauncher:
         limit = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         query = self._driver.cuFuncGetAttribute
         return int(self._call(f"query kernel {pipeline.name}", query, limit, pipeline.function))
+
+    def _imitate(self, name: str) -> None:
+        costs = {
+            kind.name: (kind.launch_seconds, kind.series_seconds)
+            for kind in (MetalLauncher, DirectLauncher)
+        }
+        if name not in costs:
+            raise ValueError(f"{LIKE_VARIABLE} must be one of {tuple(costs)}, got {name!r}")
+        self.launch_seconds, self.series_seconds = costs[name]
+        self._uses_chains = False
+        self.description += f" (like {name})"  # so that this GPU's own tuning does not apply
 
     def _new_block(self, nbytes: int) -> int:
         return int(self._call(f"allocate {nbytes:,} bytes", self._driver.cuMemAlloc, nbytes))

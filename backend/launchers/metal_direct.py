@@ -79,7 +79,7 @@ class DirectLauncher:
         self._check_process()
         with self._autorelease_pool():
             self._device = metal.MTLCreateSystemDefaultDevice()
-            self._queue = None if self._device is None else self._device.newCommandQueue()
+            self._queue: Any = None if self._device is None else self._device.newCommandQueue()
             if self._queue is None:
                 raise DeviceError("Metal finds no GPU here")
             self.description = str(self._device.name())

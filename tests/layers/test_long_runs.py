@@ -38,6 +38,6 @@ def test_memory_levels_off_over_calls_of_one_shape(device):
 
 
 def test_every_length_in_turn_keeps_no_kernel_and_no_memory(device):
-    lengths = range(1, 2001, 97 if device == "emulator" else 1)
+    lengths = range(1, 2001, 97 if device.startswith("emulator") else 1)
     grown, compiles = growth(trainer(device), [2**n for n in range(12)], lengths)
     assert compiles == 0 and grown < 2**25 + (2**30 if device == "metal" else 0)

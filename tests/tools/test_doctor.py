@@ -1,9 +1,9 @@
 """`metalrnn doctor` passes sound devices, and says what is wrong with others."""
 
 import json
-import sys
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import metalrnn as mr
@@ -13,8 +13,9 @@ from metalrnn._tools.fuzz import known_faults
 from metalrnn.backend import registry
 from metalrnn.backend.gpu import catalog
 
-# A metalcompute for the doctor and its child process. Its compiler first applies `edit`.
+# A metalcompute for the doctor's child processes. Its compiler first applies `edit`.
 MODULE = """
+import os
 from metalrnn.backend import emulator
 from metalrnn.backend.emulator import error, get_devices
 
@@ -23,39 +24,40 @@ class Device(emulator.Device):
         return super().kernel({edit})
 """
 
+TWO = [shader for shader in catalog.variants() if shader.entry in ("dropout", "lstm_gates")]
+OPTIONAL = next(s for s in catalog.variants() if s.entry == "matmul" and "simdgroup" in s.name)
+
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
+    """Other tests compile every shader, and run every known fault on every device."""
+    title = next(title for title in known_faults.CASES if "NaN" in title)
+    monkeypatch.setattr(known_faults, "CASES", {title: known_faults.CASES[title]})
+    monkeypatch.setattr(catalog, "variants", lambda: TWO)
     monkeypatch.setattr(_doctor, "FUZZ_CASES", 1)
 
 
 @pytest.fixture
 def faulty_mac(monkeypatch, tmp_path):
-    """Runs the doctor on "metal" alone, with two shaders and the known faults about NaN."""
+    """Runs the doctor on "metal" alone."""
 
     def examine(edit, *options):
         (tmp_path / "metalcompute.py").write_text(MODULE.format(edit=edit))
         return CliRunner().invoke(main, ["doctor", *options])
 
-    two = [shader for shader in catalog.variants() if shader.entry in ("dropout", "lstm_gates")]
-    about_nan = {title: case for title, case in known_faults.CASES.items() if "NaN" in title}
-    monkeypatch.setattr(catalog, "variants", lambda: two)
-    monkeypatch.setattr(known_faults, "CASES", about_nan)
     monkeypatch.setattr(registry, "NAMES", ("metal",))
-    monkeypatch.setattr(registry, "_opened", {})
+    monkeypatch.setattr(_doctor, "TORCH_ROUTES", ())
     monkeypatch.syspath_prepend(tmp_path)
-    real = sys.modules.pop("metalcompute", None)
-    yield examine
-    sys.modules.pop("metalcompute", None)
-    if real is not None:
-        sys.modules["metalcompute"] = real
+    return examine
 
 
 def by_name(checks):
     return {check["name"]: check for check in checks}
 
 
-def test_present_devices_pass_and_missing_ones_come_with_their_fix():
+def test_present_routes_pass_and_missing_ones_come_with_their_fix(monkeypatch):
+    monkeypatch.setattr(_doctor, "FUZZ_CASES", 3)
+    monkeypatch.setattr(_doctor, "FEWEST_FUZZ_CASES", 2)
     result = CliRunner().invoke(main, ["doctor", "--json"])
     assert result.exit_code == 0, result.output
     report = json.loads(result.stdout)
@@ -68,10 +70,48 @@ def test_present_devices_pass_and_missing_ones_come_with_their_fix():
         else:
             assert checks[0]["status"] == "missing"
             assert "run: " in checks[0]["summary"]
-    emulator, count = by_name(report["devices"]["emulator"]), len(catalog.variants())
-    assert emulator["shaders"]["summary"] == f"{count} of {count} compile"
-    assert emulator["threadgroups"]["summary"].startswith(f"{count} of {count} ")
+    emulator, direct = (by_name(report["devices"][name]) for name in registry.EMULATED)
+    assert emulator["shaders"]["summary"] == "2 of 2 compile"
+    assert emulator["threadgroups"]["summary"].startswith("2 of 2 ")
     assert float(emulator["launch cost"]["summary"].split()[0]) > 0
+    assert "on the GPU" in direct["launch cost"]["summary"]
+
+    assert list(report["torch"]) == ["cpu", "mps", "cuda"]
+    for place, checks in report["torch"].items():
+        if getattr(torch, place).is_available():
+            assert {check["status"] for check in checks} == {"ok"} and "fuzz" in by_name(checks)
+        else:
+            assert [check["status"] for check in checks] == ["missing"]
+
+
+def test_a_short_fuzz_and_a_failed_optional_variant_are_notes(faulty_mac, monkeypatch):
+    fuzzed_kernels, fuzz = [], _doctor.fuzz
+
+    def noting_fuzz(worker, *arguments, **options):
+        fuzzed_kernels.extend(worker.abilities.kernels)
+        return fuzz(worker, *arguments, **options)
+
+    monkeypatch.setattr(_doctor, "fuzz", noting_fuzz)
+    monkeypatch.setattr(_doctor, "FUZZ_CASES", 5)
+    monkeypatch.setattr(catalog, "variants", lambda: [*TWO, OPTIONAL])
+    result = faulty_mac("source.replace('simdgroup_multiply_accumulate(', '(void)(')", "--json")
+    checks = by_name(json.loads(result.stdout)["devices"]["metal"])
+    assert result.exit_code == 0, result.output
+    assert (checks["shaders"]["status"], checks["optional"]["status"]) == ("ok", "note")
+    assert OPTIONAL.name in checks["optional"]["problems"][0]
+    assert checks["fuzz"]["status"] == "note" and "5 of 5" in checks["fuzz"]["summary"]
+    assert TWO[0].name in fuzzed_kernels and OPTIONAL.name not in fuzzed_kernels
+
+
+def test_a_crash_costs_only_its_own_rows(faulty_mac, monkeypatch):
+    monkeypatch.setattr(_doctor, "fuzz", lambda *arguments, **options: 1 / 0)
+    result = faulty_mac("os._exit(134) if 'void dropout' in source else source", "--json")
+    checks = by_name(json.loads(result.stdout)["devices"]["metal"])
+    assert result.exit_code == 1
+    assert (checks["shaders"]["status"], checks["shaders"]["summary"]) == ("failed", "1 of 2 compile")
+    assert "ended with status 134" in checks["shaders"]["problems"][0]
+    assert checks["results"]["problems"] == ["ZeroDivisionError: division by zero"]
+    assert {checks[name]["status"] for name in ("threadgroups", "NaN", "launch cost")} == {"ok"}
 
 
 def test_the_table_is_followed_by_the_compilers_whole_message(faulty_mac):

@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 
 from metalrnn._tools.bench import cases
 from metalrnn._tools.bench.cases import Case
+from metalrnn.backend.registry import EMULATED
 
 Task = Literal["inference", "training"]
 TASKS: tuple[Task, ...] = ("inference", "training")
+METALS = ("metal", "metal-direct")
 
 # Two processes have settings of their own: see `workers.environment`.
 TORCH_WITHOUT_TRIM = "torch, with a malloc that keeps its memory"
@@ -80,6 +82,7 @@ CUDA_GRAPH = _on_torch("mt graph", "our_module_replayed", "cuda")
 CUDNN = _on_torch("cuDNN", "module", "cuda", tolerance=_TF32_TOLERANCE)
 CUDNN_FLOAT32 = _on_torch("cuDNN no TF32", "module_without_tf32", "cuda")
 CUDNN_GRAPH = _on_torch("cuDNN graph", "module_replayed", "cuda", tolerance=_TF32_TOLERANCE)
+GRAPHS = (CUDA_GRAPH, CUDNN_GRAPH)
 CUDA_MATMUL = Library("mr", "with_metalrnn:matmul", ("cuda",))
 CUBLAS = _on_torch("cuBLAS", "matmul", "cuda")
 
@@ -116,9 +119,14 @@ _OVERSUBSCRIBED_CASES = (cases.TINY, cases.FORECAST, cases.SPEAKER, cases.TAGGER
 COMPARISONS = (
     *(Comparison("shapes", "cpu", task, "LSTM", cases.CPU_CASES, _ON_CPU[task]) for task in TASKS),
     *(Comparison("shapes", "cuda", task, "LSTM", cases.GPU_CASES, _CUDA) for task in TASKS),
-    *(Comparison("shapes", "metal", task, "LSTM", cases.GPU_CASES, _METAL) for task in TASKS),
     *(
-        Comparison("shapes", "emulator", task, "LSTM", (cases.STREAM, cases.TINY), (_MR_TO_TORCH,))
+        Comparison("shapes", device, task, "LSTM", cases.GPU_CASES, _METAL)
+        for device in METALS
+        for task in TASKS
+    ),
+    *(
+        Comparison("shapes", device, task, "LSTM", (cases.STREAM, cases.TINY), (_MR_TO_TORCH,))
+        for device in EMULATED
         for task in TASKS
     ),
     Comparison("sizes", "cpu", "inference", "Other sizes", cases.OTHER_SIZES, (_MR_TO_BEST,)),
@@ -135,14 +143,14 @@ COMPARISONS = (
 
 # Each suite, with the devices that it is for.
 SUITES = {
-    "shapes": ("cpu", "cuda", "metal", "emulator"),
-    "memory": ("cpu", "cuda", "metal"),
+    "shapes": ("cpu", "cuda", *METALS, *EMULATED),
+    "memory": ("cpu", "cuda", *METALS),
     "sizes": ("cpu",),
     "cells": ("cpu",),
     "models": ("cpu",),
     "scaling": ("cpu",),
     "load": ("cpu",),
-    "startup": ("cpu", "cuda", "metal"),
+    "startup": ("cpu", "cuda", *METALS),
     "gemm": ("cuda",),
 }
 
@@ -150,7 +158,7 @@ SUITES = {
 MEMORY_LIBRARIES: dict[str, dict[Task, tuple[Library, ...]]] = {
     "cpu": {"inference": (METALRNN, TORCH, ORT), "training": (MODULE, TORCH)},
     "cuda": dict.fromkeys(TASKS, (CUDA_MODULE, CUDNN)),
-    "metal": dict.fromkeys(TASKS, (METALRNN, MODULE, MPS, MLX)),
+    **dict.fromkeys(METALS, dict.fromkeys(TASKS, (METALRNN, MODULE, MPS, MLX))),
 }
 
 CASES = {case.name: case for comparison in COMPARISONS for case in comparison.cases}

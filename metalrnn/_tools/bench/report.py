@@ -79,6 +79,7 @@ class Report:
     machine: dict[str, str]
     tables: list[Table] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    like: str | None = None  # the launcher whose costs chose the kernels, if not the device's own
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)
@@ -91,4 +92,6 @@ class Report:
         tables = [Table(**table) for table in record["tables"]]
         for row in (row for table in tables for row in table.rows.values()):
             row.update({column: Figure(*figure) for column, figure in row.items()})
-        return cls(record["device"], record["machine"], tables, record["problems"])
+        return cls(
+            record["device"], record["machine"], tables, record["problems"], record.get("like")
+        )

@@ -20,6 +20,7 @@ class Selection:
     tasks: tuple[Task, ...] = plan.TASKS
     shapes: tuple[Case, ...] = ()  # none for all
     libraries: tuple[str, ...] = ()  # none for all
+    graphs: bool = True  # whether calls that are captured in a CUDA graph are timed too
 
     def cases(self, offered: tuple[Case, ...], suite: str) -> list[Case]:
         """Those of a suite's cases that were asked for, and shapes given by their sizes."""
@@ -32,6 +33,7 @@ class Selection:
             Workload(library, case, self.device, task == "training")
             for library in libraries
             if library.can_run(case) and (not self.libraries or library.name in self.libraries)
+            if self.graphs or library not in plan.GRAPHS
         ]
 
 

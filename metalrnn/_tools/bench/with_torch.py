@@ -16,7 +16,8 @@ from metalrnn._tools.bench.runner import PreparedCall
 # Runs a module on x from a state, and returns y and the last state.
 Forward = Callable[[nn.Module, Any, Any], tuple[Any, Any]]
 
-_PLACES = {"cpu": "cpu", "emulator": "cpu", "cuda": "cuda", "metal": "mps"}
+_PLACES = {"cpu": "cpu", "emulator": "cpu", "emulator-direct": "cpu", "cuda": "cuda"}
+_PLACES |= {"metal": "mps", "metal-direct": "mps"}
 
 
 def module(case: Case, device: str, training: bool, ours: bool = False) -> PreparedCall:

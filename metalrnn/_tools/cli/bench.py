@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from unittest import mock
 
 import click
 from tqdm import tqdm
@@ -13,6 +14,7 @@ from metalrnn._tools.bench.measure import ROUNDS, Meter
 from metalrnn._tools.bench.report import Report, Table
 from metalrnn._tools.bench.workers import WorkerError, Workers
 from metalrnn._tools.cli._common import Unusable, open_device
+from metalrnn.backend.launchers.cuda import LIKE_VARIABLE
 from metalrnn.backend.resources import memory
 
 _LEGEND = "mr is metalrnn, mt is metalrnn.torch. A ratio above 1 means that we are faster."
@@ -36,6 +38,11 @@ def _parse_shape(text: str) -> Case:
 
 @click.command()
 @click.option("--device", default="auto", help="Where to run.  [default: a GPU, or else cpu]")
+@click.option(
+    "--like",
+    type=click.Choice(plan.METALS),
+    help="On cuda: choose kernels with this launcher's costs, and use no CUDA graph.",
+)
 @click.option(
     "--suite",
     "suite_names",
@@ -72,6 +79,7 @@ def _parse_shape(text: str) -> Case:
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 def command(
     device: str,
+    like: str | None,
     suite_names: tuple[str, ...],
     shapes: tuple[Case, ...],
     task: plan.Task | None,
@@ -85,8 +93,11 @@ def command(
     """
     opened = open_device(device)
     device = opened.name
+    if like and device != "cuda":
+        raise Unusable(f"--like needs --device cuda, got {device!r}")
     tasks = (task,) if task else plan.TASKS
-    selection = suites.Selection(device, _suites(suite_names, device), tasks, shapes, libraries)
+    chosen = _suites(suite_names, device)
+    selection = suites.Selection(device, chosen, tasks, shapes, libraries, graphs=not like)
     measurements = list(suites.measurements(selection))
     if not measurements:
         raise Unusable(
@@ -96,8 +107,15 @@ def command(
 
     if (load := os.getloadavg()[0]) > 0.5 * (os.cpu_count() or 1):
         click.echo(f"Warning: the machine is busy (load {load:.1f}), which skews ratios.", err=True)
-    report = Report(device, machine.describe(opened))
-    _measure(measurements, rounds, report)
+    report = Report(device, machine.describe(opened), like=like)
+    if like:
+        report.machine["Kernels"] = (
+            f"chosen with the launch costs of {like!r}, and launched one by one with no CUDA "
+            "graph. A launch still costs what it costs on this GPU"
+        )
+    # The workers inherit the environment, and open the device themselves.
+    with mock.patch.dict(os.environ, {LIKE_VARIABLE: like or ""}):
+        _measure(measurements, rounds, report)
     click.echo(report.to_json() if as_json else _text(report))
     for problem in report.problems:
         click.echo(f"Problem: {problem}", err=True)

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from metalrnn._tools import doctor as _doctor
 from metalrnn._tools.cli._common import announcing_compiles
+from metalrnn._tools.doctor.probes import TORCH
 
 _FORMAT = 1
 _JSON_NAMES = {"known faults": "founding cases"}  # scripts find a check by its released name
@@ -18,9 +19,9 @@ _JSON_NAMES = {"known faults": "founding cases"}  # scripts find a check by its 
 @click.command("doctor")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def command(as_json: bool) -> None:
-    """Check every device, and print a table to paste into a bug report.
+    """Check every device and torch's routes, and print a table to paste into a bug report.
 
-    Takes about a minute. A device that is missing is explained, and is not a finding.
+    Takes a few minutes. A missing device is explained. Neither that nor a note is a finding.
     """
     with (
         announcing_compiles(),
@@ -30,8 +31,9 @@ def command(as_json: bool) -> None:
     healthy = all(check.status != "failed" for checks in report.values() for check in checks)
     if as_json:
         devices = {name: list(map(_as_json, checks)) for name, checks in report.items()}
+        torch = {name.removeprefix(TORCH): devices.pop(name) for name in _doctor.TORCH_ROUTES}
         record = {"format": _FORMAT, "ok": healthy, "environment": _doctor.environment()}
-        click.echo(json.dumps(record | {"devices": devices}, indent=1))
+        click.echo(json.dumps(record | {"devices": devices, "torch": torch}, indent=1))
     else:
         facts = [f"{name}: {value}" for name, value in _doctor.environment().items()]
         click.echo("\n".join([*facts, "", *_table(report), *_problems(report)]))
@@ -43,11 +45,12 @@ def _as_json(check: _doctor.Check) -> dict[str, object]:
 
 
 def _table(report: dict[str, list[_doctor.Check]]) -> Iterator[str]:
-    yield f"{'Device':10}{'Check':16}{'Result':9}Detail"
+    width = max(10, 2 + max(map(len, report)))
+    yield f"{'Device':{width}}{'Check':16}{'Result':9}Detail"
     for device, checks in report.items():
         for check in checks:
             result = "FAILED" if check.status == "failed" else check.status
-            yield f"{device:10}{check.name:16}{result:9}{check.summary}"
+            yield f"{device:{width}}{check.name:16}{result:9}{check.summary}"
 
 
 def _problems(report: dict[str, list[_doctor.Check]]) -> Iterator[str]:

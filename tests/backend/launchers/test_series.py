@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from metalrnn.backend.gpu.runtime import pack
+from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.launchers import cuda
 from metalrnn.backend.launchers.base import Series
 from metalrnn.backend.launchers.cuda_source import MAILBOXES, PARAMS_START, POSTING_START
@@ -136,7 +137,7 @@ def noted():
         assert driver.seen == [(*each, (0, 16 * count)) for each in series]
         return driver.calls
 
-    launch.driver = driver
+    launch.driver, launch.launcher = driver, launcher
     return launch
 
 
@@ -164,3 +165,16 @@ def test_a_captured_series_needs_no_mailbox(noted):
     noted.driver.capturing = True
     assert noted(40) == 40
     assert not noted.driver.posted
+
+
+@pytest.mark.parametrize(("name", "twin"), [("metal", "emulator"), ("metal-direct", "emulator-direct")])
+def test_like_a_metal_launcher_it_has_those_costs_and_no_chains(noted, name, twin):
+    launcher = noted.launcher
+    launcher.description, launcher.cores = "H100", 132
+    launcher._imitate(name)
+    assert noted(40) == 40 and not noted.driver.chains
+    ours, theirs = Hardware.of(launcher), Hardware.of(launcher_of(twin))
+    assert ours.launch_seconds == ours.series_seconds == theirs.series_seconds
+    assert launcher.description == f"H100 (like {name})"
+    with pytest.raises(ValueError, match="METALRNN_CUDA_LIKE must be one of.*got 'mps'"):
+        launcher._imitate("mps")

@@ -1,15 +1,18 @@
 import json
+import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from asv_runner.discovery import disc_benchmarks
 from click.testing import CliRunner
 
 from benchmarks import page, rnn
-from metalrnn._tools.bench import plan, suites
+from metalrnn._tools.bench import plan, suites, workers
 from metalrnn._tools.bench.report import Figure, Report, Table
 from metalrnn._tools.cli import main
+from metalrnn.backend.resources import macos
 
 ROOT = Path(__file__).parents[3]
 QUICK = ["--shape", "4,3,5,6", "--task", "inference", "--rounds", "1"]
@@ -68,12 +71,40 @@ def test_a_library_that_fails_is_a_finding(monkeypatch):
         (["--shape", "tagegr"], "tagger"),
         (["--suite", "gemm"], "has no suite 'gemm'"),
         (["--library", "cuDNN"], "nothing to measure"),
+        (["--like", "metal"], "--like needs --device cuda, got 'cpu'"),
         (["--device", "tpu"], "got 'tpu'"),
     ],
 )
 def test_wrong_usage_gets_a_message(arguments, message):
     result = bench(*arguments)
     assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize("like", [None, "metal-direct"])
+def test_like_reaches_the_workers_and_the_report_and_leaves_out_graphs(monkeypatch, like):
+    seen = {}
+
+    def measure(measurements, rounds, report):
+        seen["libraries"] = {w.library.name for m in measurements for w in m.measure.args[1]}
+        seen["like"] = workers.environment()["METALRNN_CUDA_LIKE"]
+
+    gpu = SimpleNamespace(name="cuda", description="H100")
+    monkeypatch.setattr("metalrnn._tools.cli.bench.open_device", lambda name: gpu)
+    monkeypatch.setattr("metalrnn._tools.cli.bench._measure", measure)
+    report = Report.from_json(bench(*QUICK, "--json", *(["--like", like] if like else [])).stdout)
+    graphs = set() if like else {"mt graph", "cuDNN graph"}
+    assert seen == {"like": like or "", "libraries": {"mt", "cuDNN", "cuDNN no TF32"} | graphs}
+    assert report.like == like and ("Kernels" in report.machine) == bool(like)
+    assert ("like metal-direct" in page.markdown([report], None)) == bool(like)
+    assert "METALRNN_CUDA_LIKE" not in os.environ
+
+
+def test_a_mac_is_named_by_its_chip(monkeypatch):
+    monkeypatch.setattr(macos, "chip", lambda: "Apple M2 Pro")
+    monkeypatch.setattr(macos, "version", lambda: "15.3 (24D60)")
+    monkeypatch.setattr("metalrnn._tools.cli.bench._measure", lambda *arguments: None)
+    host = Report.from_json(bench(*QUICK, "--json").stdout).machine["Host"]
+    assert host.startswith("Apple M2 Pro, ") and host.endswith("macOS 15.3 (24D60)")
 
 
 def test_every_suite_has_work_on_each_of_its_devices():
