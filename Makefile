@@ -11,6 +11,9 @@ demo: .venv-demo/ready
 
 test: .venv/ready
 	$(DEV)/python -m pytest -n auto $(ARGS)
+ifeq ($(ARGS),)
+	$(DEV)/python -m pytest -n auto -p tests.pytorch.internals tests/pytorch
+endif
 
 # The CPU kernels as NEON code, under qemu. It shows wrong code, but neither speed nor weak memory
 # ordering. Compiling under qemu is slow, so the kernels are kept, apart from the host's.

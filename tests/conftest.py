@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import metalrnn as mr
-
+from metalrnn.backend.cpu import memory
 
 # "emulator-direct" differs from "emulator" only in its launcher. So unless it is asked for by name,
 # it gets only the tests whose ids start like these.
@@ -52,3 +52,16 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def spoiled_scratch(monkeypatch):
+    """Each call on the CPU finds NaN all over its scratch memory."""
+    acquire = memory.pool.acquire
+
+    def spoiled(nbytes):
+        size, block = acquire(nbytes)
+        block.array[:] = 255
+        return size, block
+
+    monkeypatch.setattr(memory.pool, "acquire", spoiled)

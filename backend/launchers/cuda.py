@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events
+from metalrnn.backend.arrays import DType
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import nvrtc
 from metalrnn.backend.launchers.base import MAX_BUFFERS, MAX_PARAMS_BYTES, Buffer, Launcher, Series
@@ -19,7 +20,6 @@ from metalrnn.backend.launchers.cuda_series import Chains, CudaPipeline
 from metalrnn.backend.launchers.cuda_source import OVERLAPPING, PARAMS_START, is_for_series
 from metalrnn.backend.launchers.metal import MetalLauncher
 from metalrnn.backend.launchers.metal_direct import DirectLauncher
-from metalrnn.backend.protocol import DType
 from metalrnn.backend.resources import locks
 from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.shaders import Shader

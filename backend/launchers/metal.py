@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events
+from metalrnn.backend.arrays import DType
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import apple, pipeline_trial
 from metalrnn.backend.launchers.apple import Memory
 from metalrnn.backend.launchers.base import DRY_RUN, MAX_BUFFERS, MAX_PARAMS_BYTES, Launcher
-from metalrnn.backend.protocol import DType
 from metalrnn.backend.resources import locks, macos
 from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.shaders import Shader

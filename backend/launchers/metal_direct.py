@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend import events
+from metalrnn.backend.arrays import DType
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.launchers import apple, translate
 from metalrnn.backend.launchers.apple import Memory
 from metalrnn.backend.launchers.base import Launcher
-from metalrnn.backend.protocol import DType
 from metalrnn.backend.resources import locks, macos
 from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.refimpl._interrupts import interrupts_deferred

@@ -108,7 +108,10 @@ def test_a_crash_costs_only_its_own_rows(faulty_mac, monkeypatch):
     result = faulty_mac("os._exit(134) if 'void dropout' in source else source", "--json")
     checks = by_name(json.loads(result.stdout)["devices"]["metal"])
     assert result.exit_code == 1
-    assert (checks["shaders"]["status"], checks["shaders"]["summary"]) == ("failed", "1 of 2 compile")
+    assert (checks["shaders"]["status"], checks["shaders"]["summary"]) == (
+        "failed",
+        "1 of 2 compile",
+    )
     assert "ended with status 134" in checks["shaders"]["problems"][0]
     assert checks["results"]["problems"] == ["ZeroDivisionError: division by zero"]
     assert {checks[name]["status"] for name in ("threadgroups", "NaN", "launch cost")} == {"ok"}

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from metalrnn.backend.gpu.runtime import pack
 from metalrnn.backend.gpu.hardware import Hardware
+from metalrnn.backend.gpu.runtime import pack
 from metalrnn.backend.launchers import cuda
 from metalrnn.backend.launchers.base import Series
 from metalrnn.backend.launchers.cuda_source import MAILBOXES, PARAMS_START, POSTING_START
@@ -167,7 +167,9 @@ def test_a_captured_series_needs_no_mailbox(noted):
     assert not noted.driver.posted
 
 
-@pytest.mark.parametrize(("name", "twin"), [("metal", "emulator"), ("metal-direct", "emulator-direct")])
+@pytest.mark.parametrize(
+    ("name", "twin"), [("metal", "emulator"), ("metal-direct", "emulator-direct")]
+)
 def test_like_a_metal_launcher_it_has_those_costs_and_no_chains(noted, name, twin):
     launcher = noted.launcher
     launcher.description, launcher.cores = "H100", 132
