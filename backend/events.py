@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from metalrnn.backend.resources import locks
@@ -37,6 +38,7 @@ class Profile:
 
 _lock = locks.renewed()
 _active: list[Profile] = []
+_is_counted = ContextVar("is_counted", default=True)
 
 
 @contextmanager
@@ -52,12 +54,22 @@ def profile() -> Iterator[Profile]:
             _active.remove(counts)
 
 
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For checks of our own, which are not the user's work. Only their compiles count."""
+    token = _is_counted.set(False)
+    try:
+        yield
+    finally:
+        _is_counted.reset(token)
+
+
 def is_profiling() -> bool:
-    return bool(_active)
+    return bool(_active) and _is_counted.get()
 
 
 def launched(device: str, kernel: str, times: int = 1) -> None:
-    if _active:
+    if _active and _is_counted.get():
         with _lock:
             for counts in _active:
                 counts.launches += times
@@ -85,7 +97,7 @@ def gpu_worked(seconds: float) -> None:
 
 
 def _add(counter: str, amount: float) -> None:
-    if _active:
+    if _active and (_is_counted.get() or counter == "compiles"):
         with _lock:
             for counts in _active:
                 setattr(counts, counter, getattr(counts, counter) + amount)

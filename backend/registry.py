@@ -9,6 +9,7 @@ from metalrnn.backend.protocol import Device
 from metalrnn.backend.resources import launcher_choice, locks
 
 NAMES = ("cpu", "metal", "metal-direct", "cuda", "emulator", "emulator-direct")
+METALS = ("metal", "metal-direct")
 EMULATED = ("emulator", "emulator-direct")
 _AUTO_CANDIDATES = ("metal", "metal-direct", "cuda")
 

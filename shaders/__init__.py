@@ -13,6 +13,7 @@ from typing import NamedTuple
 __all__: list[str] = []
 
 _INCLUDE = re.compile(r'#include "(.+)"')
+_SIMD_FUNCTION = re.compile(r"\bsimd(group)?_\w+\(")
 _CELL_FILE = "the cell"  # its name in a compiler's messages
 
 
@@ -24,6 +25,10 @@ class Shader(NamedTuple):
     macros: tuple[tuple[str, int | str], ...]
     name: str  # unique and readable, for reports
     cell_header: str = ""  # the text that stands for `#include "{CELL}"`
+
+    def is_portable(self) -> bool:
+        """Whether it keeps to what every Metal device has: 256 threads, and no SIMD functions."""
+        return self.threads <= 256 and not _SIMD_FUNCTION.search(self.source())
 
     def source(self) -> str:
         # The macros follow Apple's header and carry a prefix, so that they cannot clash with it.

@@ -1,5 +1,7 @@
 """The suite runs on every device that is present. `--device` and `--without-device` narrow it."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,6 @@ from metalrnn.backend.cpu import memory
 FOR_EMULATOR_DIRECT = (
     "tests/backend/launchers/",
     "tests/layers/test_known_faults.py",
-    "tests/layers/test_command_buffers.py",
     "tests/tensors/test_recurrent.py",
     "tests/tools/fuzz/test_devices.py::test_a_gpu_is_clean",
 )
@@ -36,10 +37,23 @@ def pytest_generate_tests(metafunc):
         if not metafunc.definition.nodeid.startswith(FOR_EMULATOR_DIRECT):
             left_out.add("emulator-direct")
         names = [name for name in mr.devices() if name not in left_out]
+        names += ["mps"] * _has_mps(metafunc)
+    if not _takes_tensors(metafunc):
+        names = [name for name in names if name != "mps"]
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", names)
     if "gpu" in metafunc.fixturenames:
         metafunc.parametrize("gpu", [name for name in names if name != "cpu"])
+
+
+def _takes_tensors(metafunc):
+    """Torch's tests that put their tensors on the device. For them a Mac has "mps" as well."""
+    is_torchs = metafunc.definition.nodeid.startswith("tests/pytorch/")
+    return is_torchs and bool({"target", "home", "gpu_home"} & set(metafunc.fixturenames))
+
+
+def _has_mps(metafunc):
+    return _takes_tensors(metafunc) and importlib.import_module("torch").mps.is_available()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.cpu import machine
-from metalrnn.backend.resources import tuning
+from metalrnn.backend.resources import macos, tuning
 from metalrnn.backend.spec import LayerSpec
 from metalrnn.refimpl.tuned.cache_keys import source_digest
 from metalrnn.refimpl.tuned.drivers.backward import backward
@@ -14,11 +14,12 @@ from metalrnn.refimpl.tuned.drivers.forward import forward
 Method: TypeAlias = Literal["packed", "in_place", "blas"]
 Split: TypeAlias = Literal["serial", "rows", "units"]
 
-CACHE_BYTES = 1 << 20  # the weights that one core is taken to keep near it
+# The weights that one core is taken to keep near it. Elsewhere than on a Mac, a recent x86's L2.
+CACHE_BYTES = macos.cache_bytes_per_core() or 1 << 20
 FLOPS = 1e11  # of one core, in float32
 SERIAL_SECONDS = 30e-6  # less work than this does not pay for a second thread
 
-_NEAR_BYTES = CACHE_BYTES // 6  # weights that are so few that reading them costs little
+_NEAR_BYTES = (1 << 20) // 6  # weights that are so few that reading them costs little
 _PAIRED_STEPS = 4
 _FEWEST_GROUPS, _MOST_GROUPS = 3, 8  # more read fewer weights, but wait for the cell more often
 _PART_BYTES = 128 << 10  # of a group's weights: enough for a thread to pay for meeting the others
@@ -28,6 +29,9 @@ _IN_PLACE_TOKENS = 16  # with more, packing pays for itself; backward, with twic
 _CHUNK_TOKENS = 128
 _MOST_TURNS = 8  # each share has its own sums of the weights' gradients
 _BLAS_TOKENS, _BLAS_WEIGHTS = 256, 1 << 16  # the smallest product that counts as large
+# Published float32 figures for the M1: its matrix unit gives one thread at least 600 GFLOP/s, and a
+# core's vector code peaks at 100. With more threads than this, only a timing can tell.
+_MATRIX_UNIT_THREADS = 6
 
 
 class Problem(NamedTuple):
@@ -102,7 +106,7 @@ def choose(problem: Problem, threads: int, cores: int, preferred: frozenset[str]
     usual: Split = "serial" if threads == 1 else "rows" if threads <= shards else "units"
 
     asked = [way for way in ways() if kernel_name(spec.cell, problem.backward, *way) in preferred]
-    method, split = asked[0] if asked else (_method(problem), usual)
+    method, split = asked[0] if asked else (_method(problem, threads), usual)
     chunk_steps = _chunk_steps(problem, method, -(-B // shares))
     if split != usual:
         # A small call then has the parts of a large one: uneven shares, and several chunks.
@@ -134,13 +138,16 @@ def _recurrent_bytes(spec: LayerSpec) -> int:
     return weight_count(spec, True) * spec.dtype.itemsize
 
 
-def _method(problem: Problem) -> Method:
+def _method(problem: Problem, threads: int) -> Method:
     spec, tokens = problem.spec, problem.T * problem.B
     if tokens <= _IN_PLACE_TOKENS * (1 + problem.backward) and not problem.prepacked:
         return "in_place"
     large = spec.cell.gates * spec.hidden_size * spec.input_size >= _BLAS_WEIGHTS
     if large and tokens >= _BLAS_TOKENS and machine.gemm(spec.dtype.itemsize):
-        return "blas" if tuned().get(tuning_key(spec, problem.backward)) == "blas" else "packed"
+        is_safe = spec.dtype.itemsize == 4 and threads <= _MATRIX_UNIT_THREADS
+        untuned = "blas" if is_safe and machine.has_matrix_unit() else "packed"
+        winner = tuned().get(tuning_key(spec, problem.backward), untuned)
+        return "blas" if winner == "blas" else "packed"
     return "packed"
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from metalrnn.backend.arrays import DType
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.cpu.memory import Block
-from metalrnn.backend.resources import locks
+from metalrnn.backend.resources import locks, macos
 from metalrnn.refimpl.tuned.drivers.commands import run_commands
 from metalrnn.refimpl.tuned.drivers.job import Routines
 from metalrnn.refimpl.tuned.jit import callback
@@ -32,11 +32,12 @@ _ONES: dict[int, NDArray[Any]] = {4: np.ones(1, np.float32), 8: np.ones(1, np.fl
 _tables: list[NDArray[np.int64]] = []  # jobs hold their addresses; racing threads may make two
 
 # As NumPy's wheels for Linux and for macOS name it, and as the plain libraries do.
-_GEMM_NAMES = "scipy_{}gemm_64_", "{}gemm$NEWLAPACK$ILP64", "{}gemm_64_", "{}gemm_"
+_ACCELERATE = "{}gemm$NEWLAPACK$ILP64"
+_GEMM_NAMES = "scipy_{}gemm_64_", _ACCELERATE, "{}gemm_64_", "{}gemm_"
 
 
 def description() -> str:
-    return f"{get_host_cpu_name()} ({platform.machine()})"
+    return f"{macos.chip() or get_host_cpu_name()} ({platform.machine()})"
 
 
 def constants(dtype: DType) -> tuple[int, int]:
@@ -97,14 +98,23 @@ def _matrix_routines(target: Target) -> tuple[NDArray[np.int64], list[int]]:
     return tiles, addresses[: len(others)]
 
 
-@functools.cache
 def gemm(itemsize: int) -> int:
     """The address of the matrix product in NumPy's BLAS, or 0 if it has none that we know."""
+    return _find_gemm(itemsize)[1]
+
+
+def has_matrix_unit() -> bool:
+    """Whether that BLAS is Accelerate on Apple silicon, which uses a unit that we cannot reach."""
+    return macos.is_apple_silicon() and _find_gemm(4)[0] == _ACCELERATE
+
+
+@functools.cache
+def _find_gemm(itemsize: int) -> tuple[str | None, int]:
     try:  # a private module, and the only way to the BLAS that NumPy was linked with
         library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
     except (ImportError, OSError):
-        return 0
+        return None, 0
     for name in _GEMM_NAMES:
         if function := getattr(library, name.format("s" if itemsize == 4 else "d"), None):
-            return ctypes.cast(function, ctypes.c_void_p).value or 0
-    return 0
+            return name, ctypes.cast(function, ctypes.c_void_p).value or 0
+    return None, 0

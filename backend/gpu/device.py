@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from metalrnn.backend import events
 from metalrnn.backend.arrays import DTYPES, View
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.gpu import catalog, ops, pointwise
@@ -55,7 +56,9 @@ class GpuDevice(Runtime):
             for number in born:
                 buffers[number] = allocate(sizes[number])
             launches, numbers = command.work
-            self.launch_each(launches.shader, launches.each, [buffers[n] for n in numbers])
+            self.launch_each(
+                launches.shader, launches.each, launches.seconds, [buffers[n] for n in numbers]
+            )
             for number in dead:
                 buffers[number] = None
 
@@ -83,4 +86,5 @@ class GpuDevice(Runtime):
         return choice.layer_seconds(self.hardware, spec, T, B, training)
 
     def _variant_failure(self, shader: Shader, cell: Cell) -> str | None:
-        return trial.failure(self.unprofiled(), shader, cell)
+        with events.uncounted():
+            return trial.failure(self.for_checks(), shader, cell)

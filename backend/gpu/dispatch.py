@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from metalrnn.backend.gpu.hardware import rough_seconds
 from metalrnn.backend.gpu.runtime import ceil_div
 from metalrnn.backend.launchers.base import LAUNCH_RANGE, Series
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
@@ -18,11 +19,11 @@ class Launches(NamedTuple):
 
     shader: Shader
     each: Iterable[tuple[int, bytes]]  # (groups, params). It can be gone through many times
-    seconds: float = 0.0  # the estimated time of one launch; 0 if there is no estimate
+    seconds: float  # the estimated time of one launch
 
 
 def single(shader: Shader, groups: int, params: bytes) -> Launches:
-    return Launches(shader, ((groups, params),))
+    return Launches(shader, ((groups, params),), rough_seconds(shader, groups))
 
 
 class Dispatch(NamedTuple):

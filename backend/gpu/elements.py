@@ -8,6 +8,7 @@ import numpy as np
 
 from metalrnn.backend.arrays import DType, View
 from metalrnn.backend.gpu.dispatch import Launches
+from metalrnn.backend.gpu.hardware import rough_seconds
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
 from metalrnn.backend.layout import MAX_AXES, Layout, merged
 from metalrnn.backend.ops import Operand, Operation, any_float, type_codes
@@ -40,7 +41,7 @@ class Grid(NamedTuple):
             (min(at_once, groups - first), first.to_bytes(4, "little") + params)
             for first in range(0, groups, at_once)
         ]
-        return Launches(shader, each)
+        return Launches(shader, each, rough_seconds(shader, min(at_once, groups), work))
 
 
 class _Described(NamedTuple):
@@ -102,7 +103,7 @@ def launch(
 ) -> None:
     """Run a `Grid`, in launches of bounded work."""
     for count, own_params in Grid(shader, groups, work, params).launches().each:
-        runtime.launch(shader, count, own_params, arrays)
+        runtime.launch(shader, count, own_params, arrays, work)
 
 
 def layout_of(operand: Operand, shape: tuple[int, ...]) -> Layout:

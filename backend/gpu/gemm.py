@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from metalrnn.backend import accuracy
+from metalrnn.backend import accuracy, events
 from metalrnn.backend.arrays import View
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.gpu.choice import size_class
@@ -102,8 +102,7 @@ def matmul(runtime: Runtime, out: View, a: View, b: View) -> None:
         K = a.layout.shape[-1]
         product, params = _plan(runtime, count, M, N, K, preferred(), runtime.chooser.revision)
         params += _pack_arrays(*_view3(a), *_view3(b), out.layout.offset)
-        launches = product.with_params(params)
-        runtime.launch_each(launches.shader, launches.each, (a.buffer, b.buffer, out.buffer))
+        runtime.launch_each(*product.with_params(params), (a.buffer, b.buffer, out.buffer))
 
 
 def matmul_failure(runtime: Runtime, shader: Shader) -> str | None:
@@ -130,7 +129,8 @@ def _plan(
         return gemm.seconds(runtime.hardware, batch * gemm.tiles(M, N), terms)
 
     def check(gemm: Gemm) -> str | None:
-        return matmul_failure(runtime.unprofiled(), gemm.shader)
+        with events.uncounted():
+            return matmul_failure(runtime.for_checks(), gemm.shader)
 
     gemm = choose(runtime, "matmul", (batch * M, N, K), seconds, check)
     block = MAX_DEPTH if SHORT_SUMS in preferred() else _BLOCK

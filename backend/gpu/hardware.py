@@ -3,6 +3,17 @@
 from typing import NamedTuple
 
 from metalrnn.backend.launchers.base import Launcher
+from metalrnn.shaders import Shader
+
+_ELEMENT_SECONDS = 1e-9  # a strided access on the smallest Apple GPU
+_ELEMENTS_A_THREAD = 4
+_LOOP_SECONDS = 0.6e-6  # for one thread to go on to its next element
+
+
+def rough_seconds(shader: Shader, groups: int, work: int | None = None) -> float:
+    """The time of a launch without a cost model, whose groups each handle `work` elements."""
+    work = work or _ELEMENTS_A_THREAD * shader.threads
+    return max(groups * work * _ELEMENT_SECONDS, work / shader.threads * _LOOP_SECONDS)
 
 
 class Hardware(NamedTuple):

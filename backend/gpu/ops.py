@@ -92,7 +92,7 @@ class GpuOps:
             arrays = (positions, in_range, self._fault, *(bound(x, None) for x in operands))
             for first, last in _shares(count, THREADS * _SERIAL_STEPS):
                 params = pack(first, last, check == "length") + views
-                runtime.launch(_LOCATE, 1, params, arrays)
+                runtime.launch(_LOCATE, 1, params, arrays, work=last - first)
         return positions, in_range
 
     def gather(self, destination: View, table: View, positions: View) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from metalrnn.backend import events
 from metalrnn.backend.arrays import DType, View
 from metalrnn.backend.gpu.choice import Chooser
-from metalrnn.backend.gpu.hardware import Hardware
+from metalrnn.backend.gpu.hardware import Hardware, rough_seconds
 from metalrnn.backend.launchers.base import Buffer, Launcher, Pipeline, Series
 from metalrnn.backend.layout import Layout, contiguous
 from metalrnn.shaders import Shader
@@ -45,12 +45,11 @@ class Runtime:
         self.hardware = Hardware.of(launcher)
         self.chooser = Chooser(launcher.name, launcher.description)
         self._pipelines: dict[Shader, Pipeline] = {}
-        self._counted = True
 
-    def unprofiled(self) -> Self:
-        """The same device, for checks of our own: their launches and reads are not the user's."""
+    def for_checks(self) -> Self:
+        """The same device, for checks of our own: their reads must not raise the user's errors."""
         twin = copy.copy(self)
-        twin.before_read, twin._counted = [], False
+        twin.before_read = []
         return twin
 
     def pipeline(self, shader: Shader) -> Pipeline:
@@ -62,27 +61,36 @@ class Runtime:
         return pipeline
 
     def launch(
-        self, shader: Shader, groups: int, params: bytes, arrays: Sequence[View | None]
+        self,
+        shader: Shader,
+        groups: int,
+        params: bytes,
+        arrays: Sequence[View | None],
+        work: int | None = None,
     ) -> None:
-        """Launch on the arrays' whole buffers: their offsets and strides travel in `params`."""
+        """Launch on the arrays' whole buffers: their offsets and strides travel in `params`.
+
+        `work` is the elements that a group handles, if that is more than a few for each thread.
+        """
         buffers = [None if array is None else array.buffer for array in arrays]
-        self.launcher.launch(self.pipeline(shader), groups, params, buffers)
-        if self._counted:
-            events.launched(self.name, shader.name)
+        seconds = rough_seconds(shader, groups, work)
+        self.launcher.launch(self.pipeline(shader), groups, params, buffers, seconds)
+        events.launched(self.name, shader.name)
 
     def launch_each(
         self,
         shader: Shader,
         launches: Iterable[tuple[int, bytes]],
+        seconds: float,
         buffers: Sequence[Buffer | None],
     ) -> None:
-        """One launch for each (groups, params), all on the same buffers."""
-        if self._counted and events.is_profiling():
+        """One launch of about `seconds` for each (groups, params), all on the same buffers."""
+        if events.is_profiling():
             if isinstance(launches, Series):  # it stays one, so that it takes the same route
                 events.launched(self.name, shader.name, launches.count)
             else:
                 launches = self._counting(shader, launches)
-        self.launcher.launch_each(self.pipeline(shader), launches, buffers)
+        self.launcher.launch_each(self.pipeline(shader), launches, buffers, seconds)
 
     def _counting(
         self, shader: Shader, launches: Iterable[tuple[int, bytes]]
@@ -121,8 +129,7 @@ class Runtime:
         """Read the bytes that the view spans, and lay the same view over them."""
         for check in self.before_read:
             check()
-        if self._counted:
-            events.read_back()
+        events.read_back()
         layout, width = array.layout, array.dtype.itemsize
         low, high = layout.span()
         if low == high:

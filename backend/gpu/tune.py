@@ -57,7 +57,7 @@ class Tuner:
         """The times of the variants that are right, or None if none is."""
         call, seconds = problem.prepare(), dict[str, float]()
         for shader in problem.shaders:
-            if self._failure(shader) is None:
+            if self.failure(shader) is None:
                 with preferring(shader.name):
                     best = min(seconds.values(), default=math.inf)
                     seconds[shader.name] = self._seconds(call, give_up_past=2 * best)
@@ -78,7 +78,8 @@ class Tuner:
                 break
         return least
 
-    def _failure(self, shader: Shader) -> str | None:
+    def failure(self, shader: Shader) -> str | None:
+        """How the variant differs from the reference, or None."""
         if shader not in self._checked:
             self._checked[shader] = self._check(shader)
         return self._checked[shader]

@@ -13,6 +13,7 @@ FEWEST_CORES = 8  # taken where macOS does not tell: the smallest Apple GPUs hav
 # The estimated work in a command buffer, unless one launch alone takes longer. macOS kills command
 # buffers that hold up the display: reports begin at a few hundred milliseconds.
 COMMAND_BUFFER_SECONDS = 0.04
+MAX_DISPATCHES = 512  # in a command buffer, so that the GPU starts while the host goes on
 
 _user: int | None = None  # the process that first used Metal
 

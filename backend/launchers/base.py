@@ -72,12 +72,18 @@ class Launcher(Protocol):
         """A new buffer with host data of any strides, in row-major order and as `dtype`."""
 
     def launch(
-        self, pipeline: Pipeline, groups: int, params: bytes, buffers: Sequence[Buffer | None]
+        self,
+        pipeline: Pipeline,
+        groups: int,
+        params: bytes,
+        buffers: Sequence[Buffer | None],
+        seconds: float = 0.0,
     ) -> None:
         """Run `groups` >= 1 threadgroups, with the arguments that launch.h describes.
 
         `buffers` go to the slots from 2 on. None stands for one that the kernel will not touch.
         Metal forbids aliasing: a buffer that the kernel writes is bound to one slot only.
+        `seconds` is the launch's estimated time, by which command buffers are kept short.
         """
 
     def launch_each(
@@ -85,6 +91,7 @@ class Launcher(Protocol):
         pipeline: Pipeline,
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Buffer | None],
+        seconds: float = 0.0,
     ) -> None:
         """One `launch` for each (groups, params), all on the same buffers. It may be cheaper."""
 

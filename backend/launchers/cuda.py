@@ -122,7 +122,12 @@ class CudaLauncher:
         return buffer
 
     def launch(
-        self, pipeline: CudaPipeline, groups: int, params: bytes, buffers: Sequence[Buffer | None]
+        self,
+        pipeline: CudaPipeline,
+        groups: int,
+        params: bytes,
+        buffers: Sequence[Buffer | None],
+        seconds: float = 0.0,
     ) -> None:
         self.launch_each(pipeline, ((groups, params),), buffers)
 
@@ -131,6 +136,7 @@ class CudaLauncher:
         pipeline: CudaPipeline,
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Buffer | None],
+        seconds: float = 0.0,
     ) -> None:
         values, table = self._arguments.values_and_table
         pointers = [0 if buffer is None else buffer.address for buffer in buffers]

@@ -83,6 +83,7 @@ class MetalLauncher:
         groups: int,
         params: bytes,
         buffers: Sequence[Lease[Memory] | None],
+        seconds: float = 0.0,
     ) -> None:
         stamps = self._dispatch(pipeline, groups, params, buffers, first_stamps=0)
         check_stamps(self.name, pipeline.shader, stamps)
@@ -92,6 +93,7 @@ class MetalLauncher:
         pipeline: MetalPipeline,
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Lease[Memory] | None],
+        seconds: float = 0.0,
     ) -> None:
         for groups, params in launches:
             self.launch(pipeline, groups, params, buffers)

@@ -24,7 +24,6 @@ from metalrnn.backend.resources.pool import Lease, Pool
 from metalrnn.refimpl._interrupts import interrupts_deferred
 from metalrnn.shaders import Shader
 
-MAX_DISPATCHES = 512  # in a command buffer, so that the GPU starts while the host goes on
 MAX_IN_FLIGHT = 16  # command buffers; Metal's own limit is 64
 
 _PARAMS_SLOT, _STAMPS_SLOT, _FIRST_SLOT = range(3)  # as in shaders/common/launch.h
@@ -155,7 +154,7 @@ class DirectLauncher:
                 batch = self._batch
                 batch.launches.append(_Launch(pipeline, groups, params, bound))
                 batch.seconds += seconds
-                if len(batch.launches) >= MAX_DISPATCHES:
+                if len(batch.launches) >= apple.MAX_DISPATCHES:
                     self._commit()
 
     def read(self, buffer: DirectBuffer, start: int, nbytes: int) -> NDArray[np.uint8]:

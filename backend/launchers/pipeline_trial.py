@@ -6,7 +6,6 @@ encoder that is still open, and Metal may abort the process for that.
 
 import contextlib
 import hashlib
-import re
 import subprocess
 import sys
 
@@ -15,8 +14,6 @@ from metalrnn.backend.resources import macos
 from metalrnn.backend.resources.storage import cache_dir, write_atomically
 from metalrnn.shaders import Shader
 
-_PORTABLE_THREADS = 256
-_SIMD_FUNCTION = re.compile(r"\bsimd(group)?_\w+\(")
 _TIMEOUT_SECONDS = 120
 
 # A launch that does no work. It imports nothing of ours, so that the child starts quickly.
@@ -34,14 +31,9 @@ print("built", flush=True)
 """
 
 
-def is_portable(shader: Shader) -> bool:
-    """Whether it keeps to what every Metal device has."""
-    return shader.threads <= _PORTABLE_THREADS and not _SIMD_FUNCTION.search(shader.source())
-
-
 def is_refused(shader: Shader, gpu: str) -> bool:
     """The verdict is remembered for this source, GPU and macOS. False if there is none."""
-    if is_portable(shader):
+    if shader.is_portable():
         return False
     identity = repr((shader.source(), gpu, macos.version()))
     file = cache_dir("pipelines") / hashlib.sha256(identity.encode()).hexdigest()[:24]

@@ -6,6 +6,7 @@ import torch
 
 from metalrnn.backend.launchers.cuda import CudaLauncher
 from metalrnn.backend.launchers.torch_memory import ALIGNMENT, TensorBuffer, float_count
+from metalrnn.backend.program import Mode
 
 
 class TorchCudaLauncher(CudaLauncher):
@@ -28,5 +29,8 @@ class TorchCudaLauncher(CudaLauncher):
         skew = address % ALIGNMENT
         return TensorBuffer(None, address - skew), skew
 
-    def end_pass(self) -> None:
+    def end_pass(self, mode: Mode, inputs: object, results: object, saved: object) -> None:
         """CUDA reports a failed launch itself."""
+
+    def abandon_pass(self) -> None:
+        pass

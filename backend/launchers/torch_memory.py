@@ -1,8 +1,10 @@
 """What the launchers for torch's GPU tensors share: their buffers are torch's own memory."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from metalrnn.backend.launchers.base import Launcher
+from metalrnn.backend.program import Mode
 
 ALIGNMENT = 16  # bytes: shaders load four floats at once wherever an offset allows it
 
@@ -25,5 +27,10 @@ class TensorLauncher(Launcher, Protocol):
     def adopt(self, storage: Any, address: int) -> tuple[TensorBuffer, int]:
         """An aligned buffer in a storage that the caller holds, and its bytes before `address`."""
 
-    def end_pass(self) -> None:
-        """Called after a program's last launch, or after its error."""
+    def end_pass(
+        self, mode: Mode, inputs: Sequence[Any], results: Sequence[Any], saved: Sequence[Any]
+    ) -> None:
+        """Called after a program's last launch, with its inputs' storages and its outputs."""
+
+    def abandon_pass(self) -> None:
+        """Called instead if the program stopped for an error."""

@@ -110,8 +110,11 @@ class OnGpu:
         buffers += [TensorBuffer(output, output.data_ptr()) for output in outputs]
         try:
             self.device.run(program, buffers, storages)
-        finally:
-            self._launcher.end_pass()
+        except BaseException:
+            self._launcher.abandon_pass()
+            raise
+        results = outputs[: work.visible]
+        self._launcher.end_pass(work.mode, storages, results, outputs[len(results) :])
         return outputs
 
 

@@ -55,7 +55,7 @@ class Engine:
         if lengths is not None:
             lengths = self._lengths(inputs[0], checked(lengths).reshape(-1), again)
         if resets is not None and (resets.dtype is not torch.bool or resets.device != tables):
-            resets = checked(resets).to(tables, torch.bool)
+            resets = _indices.move(checked(resets).bool(), tables)
         if seed is not None and (seed.dtype is not torch.int64 or seed.device != tables):
             seed = torch.full((), int(seed), dtype=torch.int64, device=tables)  # a copy would wait
         return *inputs[:LENGTHS], lengths, resets, seed, *inputs[FIRST_WEIGHT:]

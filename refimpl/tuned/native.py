@@ -105,11 +105,15 @@ def libc(name: str) -> Callable[..., int]:
     return _operation(emit)
 
 
+# Darwin's CLOCK_MONOTONIC ticks in microseconds, which is as long as some of our waits.
+_CLOCK = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
+
+
 @_operation
 def nanoseconds(builder: Any) -> Any:
     """The monotonic clock. Reading it is also a portable pause for a loop that spins."""
     moment = cgutils.alloca_once(builder, ir.ArrayType(WORD, 2))
-    clock = ir.IntType(32)(time.CLOCK_MONOTONIC)
+    clock = ir.IntType(32)(_CLOCK)
     emit_call(builder, "clock_gettime", clock.type, clock, moment)
     seconds, rest = cgutils.unpack_tuple(builder, builder.load(moment), 2)
     return builder.add(builder.mul(seconds, WORD(10**9)), rest)

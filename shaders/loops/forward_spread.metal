@@ -19,10 +19,10 @@ inline void take_phase(constant Params& p, Arrays a, Tile tile, device const int
     const Phase phase = phase_of(n, p.range.first - 1);
     const Product product = product_of(n, tile, phase, a.vectors, packed);
     const uint step = phase.steps_before;
-    const uint r = tid / MR_ACROSS, quad = tile.slice * MR_ACROSS + tid % MR_ACROSS;
-    const bool has_result = r < tile.rows && quad < product.width;
-    const bool has_units = has_result && !phase.projecting && quad % QUADS_A_UNIT == 0;
-    const uint j = quad * UNITS_A_QUAD / QUADS_A_UNIT;
+    const uint r = tid / MR_ACROSS, quad_at = tile.slice * MR_ACROSS + tid % MR_ACROSS;
+    const bool has_result = r < tile.rows && quad_at < product.width;
+    const bool has_units = has_result && !phase.projecting && quad_at % QUADS_A_UNIT == 0;
+    const uint j = quad_at * UNITS_A_QUAD / QUADS_A_UNIT;
     const uint b = tile.first_row + min(r, tile.rows - 1);
     const Sequence q = sequence_of(n, p.bounds, lengths, b, tile.d);
     Inputs inputs[UNITS_A_QUAD];
@@ -33,10 +33,10 @@ inline void take_phase(constant Params& p, Arrays a, Tile tile, device const int
     multiply_tile(tile, product, partial, tid);
     if (has_result && phase.projecting) {
         const float4 sum = tile_result(partial, tid);
-        emit_projected(p, a, q, step, 4 * quad, sum.x);
-        emit_projected(p, a, q, step, 4 * quad + 1, sum.y);
-        emit_projected(p, a, q, step, 4 * quad + 2, sum.z);
-        emit_projected(p, a, q, step, 4 * quad + 3, sum.w);
+        emit_projected(p, a, q, step, 4 * quad_at, sum.x);
+        emit_projected(p, a, q, step, 4 * quad_at + 1, sum.y);
+        emit_projected(p, a, q, step, 4 * quad_at + 2, sum.z);
+        emit_projected(p, a, q, step, 4 * quad_at + 3, sum.w);
     }
 #pragma unroll
     for (uint u = 0; u < UNITS_A_QUAD; u++) {

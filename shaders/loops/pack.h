@@ -22,12 +22,13 @@ inline uint packed_hr(Sizes n, uint d) {
 // Copies one block of 4 x 4 of a matrix that is `width` quads wide once packed.
 inline void pack_block(Matrix m, bool transpose, uint block, uint width, uint parts,
                        device float4* packed) {
-    const uint quad = block % width, band = block / width;
-    const uint row = 4 * (transpose ? quad : band), column = 4 * (transpose ? band : quad);
+    const uint quad_at = block % width, band = block / width;
+    const uint row = 4 * (transpose ? quad_at : band), column = 4 * (transpose ? band : quad_at);
     const float4 a = load_quad(m, row, column), b = load_quad(m, row + 1, column);
     const float4 c = load_quad(m, row + 2, column), d = load_quad(m, row + 3, column);
     // The parts are interleaved, so that neighbouring threads read neighbouring quads.
-    const uint pitch = width * parts, at = band / parts * 4 * pitch + quad * parts + band % parts;
+    const uint pitch = width * parts;
+    const uint at = band / parts * 4 * pitch + quad_at * parts + band % parts;
     packed[at] = transpose ? float4(a.x, b.x, c.x, d.x) : a;
     packed[at + pitch] = transpose ? float4(a.y, b.y, c.y, d.y) : b;
     packed[at + 2 * pitch] = transpose ? float4(a.z, b.z, c.z, d.z) : c;

@@ -13,7 +13,7 @@ struct Weights {
     uint bands;  // how many bands of four rows are not all padding
 
     // The matrix without its padding has 4 * depth rows, and `width` quads of columns.
-    void load(device const float4* matrix, uint depth, uint width, uint tid) {
+    void load(device const float4* matrix, uint depth, uint width, uint tid) thread {
         own = matrix + tid;
         bands = tid / PARTS < width ? ceil_div(depth, PARTS) : 0;
 #pragma unroll
@@ -21,7 +21,7 @@ struct Weights {
     }
 
     // This thread's part of the sum at time t.
-    float4 times(threadgroup const float4* vector, uint t, uint tid) {
+    float4 times(threadgroup const float4* vector, uint t, uint tid) thread {
         float4 sum = float4(0.0f);
 #pragma unroll
         for (uint i = 0; i < KEPT_BANDS; i++) {

@@ -33,9 +33,9 @@ struct Operands {
 // Past the edges it takes the last row or column again. Nobody reads those results.
 inline Operands load_operands(Tile tile, Product product, Position own, uint k) {
     Operands operands;
-    const uint quad = min(tile.slice * MR_ACROSS + own.across, product.width - 1);
+    const uint quad_at = min(tile.slice * MR_ACROSS + own.across, product.width - 1);
     const uint pitch = product.matrix_pitch * MR_LANES;
-    const uint at = k / MR_LANES * 4 * pitch + quad * MR_LANES + k % MR_LANES;
+    const uint at = k / MR_LANES * 4 * pitch + quad_at * MR_LANES + k % MR_LANES;
 #pragma unroll
     for (uint i = 0; i < 4; i++) operands.weights[i] = product.matrix[at + i * pitch];
 #pragma unroll
@@ -97,8 +97,8 @@ inline Value tile_result(threadgroup const Value* partial, uint index) {
     Value halves[2] = {Value(0.0f), Value(0.0f)};
 #pragma unroll
     for (uint part = 0; part < PARTS; part++) {
-        const uint quad = partial_at(part, index / per_quad);
-        halves[part % 2] += partial[quad * per_quad + index % per_quad];
+        const uint quad_at = partial_at(part, index / per_quad);
+        halves[part % 2] += partial[quad_at * per_quad + index % per_quad];
     }
     return halves[0] + halves[1];
 }

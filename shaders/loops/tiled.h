@@ -18,8 +18,8 @@ inline Band first_band(Product product) {
 // Fills `partial`, (MR_ROWS, parts, quads), and waits until the whole group has.
 inline void multiply_band(Tile tile, Product product, Band band, threadgroup float4* partial,
                           uint tid) {
-    const uint quad = band.first + tid % band.quads, part = tid / band.quads;
-    if (quad < product.width && part < band.parts) {
+    const uint quad_at = band.first + tid % band.quads, part = tid / band.quads;
+    if (quad_at < product.width && part < band.parts) {
         float4 sums[MR_ROWS];
 #pragma unroll
         for (uint r = 0; r < MR_ROWS; r++) sums[r] = float4(0.0f);
@@ -32,7 +32,7 @@ inline void multiply_band(Tile tile, Product product, Band band, threadgroup flo
 #endif
         for (uint trip = 0; trip < trips; trip++) {
             const uint k = trip * band.parts + part;
-            device const float4* w = product.matrix + (4 * k * pitch + quad);
+            device const float4* w = product.matrix + (4 * k * pitch + quad_at);
             const float4 w0 = w[0], w1 = w[pitch], w2 = w[2 * pitch], w3 = w[3 * pitch];
 #pragma unroll
             for (uint r = 0; r < MR_ROWS; r++) {

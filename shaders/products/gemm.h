@@ -58,7 +58,7 @@ struct Share {
     };
     float4 quads[COUNT];
 
-    void fetch(Matrix m, uint origin, uint k, uint tid) {
+    void fetch(Matrix m, uint origin, uint k, uint tid) thread {
         const uint top = SUMMED == OVER_ROWS ? k : origin, left = SUMMED == OVER_ROWS ? origin : k;
         const uint row = top + tid / ROW_QUADS, column = left + tid % ROW_QUADS * 4;
         // One test for the whole panel spares most panels a test for each quad.
@@ -71,7 +71,7 @@ struct Share {
         }
     }
 
-    void stash(threadgroup float* panel, uint pitch, uint tid) {
+    void stash(threadgroup float* panel, uint pitch, uint tid) thread {
         const uint row = tid / ROW_QUADS, column = tid % ROW_QUADS * 4;
         threadgroup float* own =
             panel + (SUMMED == OVER_ROWS ? row * pitch + column : column * pitch + row);

@@ -62,14 +62,14 @@ inline float4 load_quad(Matrix m, uint r, uint column) {
 }
 
 // Writes a quad to data[at], or as much of it as the `room` left in its row takes.
-inline void store_quad(device float* data, uint at, uint room, float4 quad) {
+inline void store_quad(device float* data, uint at, uint room, float4 values) {
     if (at % 4 == 0 && room >= 4) {
-        *(device float4*)(data + at) = quad;
+        *(device float4*)(data + at) = values;
     } else {
-        data[at] = quad.x;
-        if (room > 1) data[at + 1] = quad.y;
-        if (room > 2) data[at + 2] = quad.z;
-        if (room > 3) data[at + 3] = quad.w;
+        data[at] = values.x;
+        if (room > 1) data[at + 1] = values.y;
+        if (room > 2) data[at + 2] = values.z;
+        if (room > 3) data[at + 3] = values.w;
     }
 }
 

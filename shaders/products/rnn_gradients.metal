@@ -97,8 +97,8 @@ inline void input_gradient(constant Params& p, Matrix inputs, uint tile, device 
     for (uint i = 0; i < SUMS; i++) {
         const uint m = m0 + row_of_sum(i, tid), column = n0 + column_of_sum(i, tid);
         if (m < inputs.rows && column < n.I) {
-            const float4 quad = has_row(inputs, m) ? sums.quads[i] : float4(0.0f);
-            store_quad(grad_x, p.grad_x + m * n.I + column, n.I - column, quad);
+            const float4 values = has_row(inputs, m) ? sums.quads[i] : float4(0.0f);
+            store_quad(grad_x, p.grad_x + m * n.I + column, n.I - column, values);
         }
     }
 }

@@ -1,14 +1,19 @@
 """What "auto" picks, on a pretend Mac whose metalcompute and PyObjC are the emulator's."""
 
+import itertools
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import metalrnn as mr
 from metalrnn import shaders
+from metalrnn._tools.cli import main
 from metalrnn.backend import emulator, registry, selfcheck
 from metalrnn.backend.emulator import pyobjc
+from metalrnn.backend.gpu import tune_launchers
 from metalrnn.backend.resources import launcher_choice, macos, tuning
 from tests.support import check_against_reference
 
@@ -91,6 +96,33 @@ def test_the_direct_launcher_is_taken_where_it_was_measured_to_win(mac, with_pyo
     assert mr.LSTM(3, 4, device="metal").device == "metal"
     monkeypatch.setitem(sys.modules, "Metal", None)
     assert chosen_after(this_gpu, "metal-direct") == "metal"
+
+
+@pytest.mark.parametrize(
+    ("counter", "winner"), [("commits", "metal-direct"), ("gpu_seconds", "metal")]
+)
+def test_tune_times_both_launchers_and_auto_follows(mac, with_pyobjc, monkeypatch, counter, winner):
+    """The clock is a count that only one launcher runs up much."""
+    ticks = itertools.count()
+    monkeypatch.setattr(tune_launchers, "SHAPES", [(5, 2, 6)])
+    monkeypatch.setattr(selfcheck, "failure", lambda device: None)
+    monkeypatch.setattr("metalrnn._tools.cli.tune._tune_gpu", lambda device, seconds: None)
+    with mr.profile() as p:
+        clock = SimpleNamespace(perf_counter=lambda: getattr(p, counter) + 1e-9 * next(ticks))
+        monkeypatch.setattr(tune_launchers, "time", clock)
+        result = CliRunner().invoke(main, ["tune"])
+    assert result.exit_code == 0, result.output
+    assert f"the launcher for 'auto': {winner} in" in result.stdout
+    assert f"Tuning {winner}:" in result.stdout
+    mac()
+    assert mr.LSTM(3, 4).device == winner
+
+
+def test_a_launcher_that_fails_the_self_check_cannot_win(mac, with_pyobjc, monkeypatch):
+    monkeypatch.setattr(tune_launchers, "SHAPES", [(5, 2, 6)])
+    monkeypatch.setattr(selfcheck, "failure", lambda d: "wrong" if "direct" in d.name else None)
+    timing = tune_launchers.compare(*map(registry.get, registry.METALS))
+    assert (list(timing.seconds), timing.winner) == (["metal"], "metal")
 
 
 @pytest.mark.filterwarnings("ignore:device .metal. will do without")

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from metalrnn.torch import _binders, _engine
 from tests.pytorch.mps_lookalike import Mps
@@ -14,7 +15,7 @@ def seeded():
 @pytest.fixture
 def target(device):
     """The way that PyTorch users reach a device: by their tensors if they can, else by name."""
-    if device == "cpu" or (device == "cuda" and torch.cuda.is_available()):
+    if device in ("cpu", "mps") or (device == "cuda" and torch.cuda.is_available()):
         return Target(device, None)
     return Target("cpu", device)
 
@@ -30,6 +31,7 @@ def mps(monkeypatch, tmp_path):
         return binders[0]
 
     monkeypatch.setattr(_binders, "find", find)
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.13.0"))  # whatever is installed
     monkeypatch.setattr("metalrnn.backend.selfcheck.cache_dir", lambda topic: tmp_path)
     _engine.engine.cache_clear()
     yield lookalike
@@ -48,7 +50,7 @@ def gpu_home(gpu, request):
 
 def home_on(device, request):
     """Where a device reads tensors in place: on the emulator, CPU tensors act as MPS ones."""
-    if device == "cpu" or (device == "cuda" and torch.cuda.is_available()):
+    if device in ("cpu", "mps") or (device == "cuda" and torch.cuda.is_available()):
         return device
     request.getfixturevalue("mps")
     return "cpu"

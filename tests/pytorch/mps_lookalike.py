@@ -5,7 +5,7 @@ It passes arguments as PyTorch's torch/csrc/mps/Module.cpp and OperationUtils.h 
 - A tensor is bound at its storage offset, and its strides are ignored.
 - Python integers, alone or in a list, become int64 unless `arg_casts` narrows them.
 - `threads` counts threads, and `group_size` may not pass the kernel's maximum.
-- Nothing tells of a launch that failed.
+- Nothing tells of a launch that failed, as before torch 2.15.
 """
 
 import ctypes
@@ -32,6 +32,9 @@ class Mps:
             return Library(self, source)
         except emulator.error as error:
             raise SyntaxError(str(error)) from None
+
+    def synchronize(self):
+        self.record()
 
     def Event(self):
         return self

@@ -9,6 +9,7 @@ import metalrnn as mr
 from metalrnn._tools.cli import main
 from metalrnn._tools.demo import text, training
 from metalrnn._tools.demo.model import CharModel
+from metalrnn.backend import registry
 
 PROSE = "Déjà vu: the “naïve” café charges €5 a cup.\nIt’s open — mostly.\n" * 3
 
@@ -23,13 +24,25 @@ def test_beats_the_bigram_baseline_and_checks_every_device():
     lstm, bigram = map(float, re.findall(r"(?m)^  (?:LSTM|bigram) +([\d.]+)$", result.stdout))
     assert lstm < bigram < 3
     assert len(result.stdout.split("Sample:")[1]) > 400
-    assert re.findall(r"(?m)^  (\w+) +outputs .* ok$", result.stdout) == mr.devices()
+    assert re.findall(r"(?m)^  ([\w-]+) +outputs .* ok$", result.stdout) == mr.devices()
 
 
 def test_one_step_on_the_shortest_file(device, tmp_path):
     (tmp_path / "short.txt").write_text(PROSE[: text.MIN_CHARACTERS], encoding="utf-8")
     result = demo(tmp_path / "short.txt", "--steps", 1, "--device", device)
     assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("chosen", ["cpu", "emulator"])
+def test_auto_names_the_device_that_it_chose(monkeypatch, tmp_path, chosen):
+    device = registry.get(chosen)
+    monkeypatch.setitem(registry._opened, "auto", device)
+    monkeypatch.setattr(registry.get("cpu"), "estimate_seconds", lambda *call: 0.0)
+    monkeypatch.setattr(mr, "devices", lambda: ["cpu"])
+    (tmp_path / "short.txt").write_text(PROSE[: text.MIN_CHARACTERS], encoding="utf-8")
+    result = demo(tmp_path / "short.txt", "--steps", 1)
+    assert f"on device {chosen!r} ({device.description})." in result.stdout
+    assert ("'auto' trained on device 'cpu'" in result.stdout) == (chosen != "cpu")
 
 
 def test_a_wrong_device_is_a_finding(monkeypatch):

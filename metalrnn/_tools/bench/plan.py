@@ -6,12 +6,10 @@ from typing import Literal, NamedTuple
 
 from metalrnn._tools.bench import cases
 from metalrnn._tools.bench.cases import Case
-from metalrnn.backend.registry import EMULATED
+from metalrnn.backend.registry import EMULATED, METALS
 
 Task = Literal["inference", "training"]
 TASKS: tuple[Task, ...] = ("inference", "training")
-METALS = ("metal", "metal-direct")
-
 # Two processes have settings of their own: see `workers.environment`.
 TORCH_WITHOUT_TRIM = "torch, with a malloc that keeps its memory"
 OVERSUBSCRIBED = "metalrnn, with four times the threads"

@@ -15,6 +15,7 @@ from metalrnn._tools.bench.report import Report, Table
 from metalrnn._tools.bench.workers import WorkerError, Workers
 from metalrnn._tools.cli._common import Unusable, open_device
 from metalrnn.backend.launchers.cuda import LIKE_VARIABLE
+from metalrnn.backend.registry import METALS
 from metalrnn.backend.resources import memory
 
 _LEGEND = "mr is metalrnn, mt is metalrnn.torch. A ratio above 1 means that we are faster."
@@ -40,7 +41,7 @@ def _parse_shape(text: str) -> Case:
 @click.option("--device", default="auto", help="Where to run.  [default: a GPU, or else cpu]")
 @click.option(
     "--like",
-    type=click.Choice(plan.METALS),
+    type=click.Choice(METALS),
     help="On cuda: choose kernels with this launcher's costs, and use no CUDA graph.",
 )
 @click.option(

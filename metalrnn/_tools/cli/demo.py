@@ -12,6 +12,7 @@ from metalrnn._tools.cli._common import Unusable, announcing_compiles, open_devi
 from metalrnn._tools.demo import text, training
 from metalrnn._tools.demo.model import HIDDEN, LAYERS, CharModel, bigram_loss
 from metalrnn.backend.accuracy import TOLERANCE
+from metalrnn.backend.registry import EMULATED
 
 
 @click.command("demo")
@@ -29,10 +30,11 @@ def command(text_file: Path | None, device: str, steps: int) -> None:
         raise Unusable(str(error)) from None
     # The BLAS's idle threads spin, and would take cores from the LSTM between its small products.
     with announcing_compiles(), threadpool_limits(1, user_api="blas"):
-        open_device(device)
+        opened = open_device(device)
         click.echo(
             f"Training a {LAYERS}-layer LSTM of {HIDDEN} units on {len(corpus.training):,} "
-            f"characters of {text_file or 'the Python help topics'}, on device {device!r}."
+            f"characters of {text_file or 'the Python help topics'}, on device "
+            f"{opened.name!r} ({opened.description})."
         )
         try:
             model = _train_and_report(corpus, device, steps)
@@ -46,11 +48,14 @@ def command(text_file: Path | None, device: str, steps: int) -> None:
 def _train_and_report(corpus: text.Corpus, device: str, steps: int) -> CharModel:
     rng, size = np.random.default_rng(0), len(corpus.alphabet)
     sizes = training.USUAL
-    if device == "emulator":
+    if device in EMULATED:
         sizes = training.EMULATED
         click.echo("The emulator checks every memory access, so it gets tiny batches.")
     model = CharModel(size, device, rng)
-    step = training.train(model, corpus, steps, sizes, rng)
+    with mr.profile() as profile:
+        step = training.train(model, corpus, steps, sizes, rng)
+    if model.lstm.device != "cpu" and any(name == "cpu" for name, _ in profile.kernels):
+        click.echo("At this size the CPU should be faster, so 'auto' trained on device 'cpu'.")
 
     windows = training.spread_windows(corpus.held_out, sizes.scored)
     click.echo(f"\nHeld-out loss in nats a character, with the weights of step {step}:")
@@ -67,10 +72,10 @@ def _check(model: CharModel, corpus: text.Corpus, device: str) -> bool:
     try:
         outputs, gradients = training.device_errors(model, corpus.training, device)
     except mr.DeviceError as error:
-        click.echo(f"  {device:<9} FAILED: {error}")
+        click.echo(f"  {device:<15} FAILED: {error}")
         return False
     tolerance = TOLERANCE[np.dtype(np.float32)]
     right = outputs <= tolerance and gradients <= tolerance
     verdict = "ok" if right else f"WRONG: the limit is {tolerance:g}"
-    click.echo(f"  {device:<9} outputs {outputs:.1e}  gradients {gradients:.1e}  {verdict}")
+    click.echo(f"  {device:<15} outputs {outputs:.1e}  gradients {gradients:.1e}  {verdict}")
     return right

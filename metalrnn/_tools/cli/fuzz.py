@@ -28,7 +28,7 @@ def _positive(context: click.Context, option: click.Parameter, value: float | No
 
 
 @click.command()
-@click.option("--device", metavar="D", help="cpu, metal, cuda or emulator.  [default: auto]")
+@click.option("--device", metavar="D", help="A name from mr.devices().  [default: auto]")
 @click.option(
     "--target",
     metavar="T",

@@ -2,12 +2,15 @@
 
 import sys
 import time
+from typing import cast
 
 import click
 from tqdm import tqdm
 
 from metalrnn._tools.cli._common import announcing_compiles, open_device
+from metalrnn.backend import registry
 from metalrnn.backend.errors import DeviceError
+from metalrnn.backend.gpu import tune_launchers
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.tune import Tuner
 
@@ -22,17 +25,34 @@ from metalrnn.backend.gpu.tune import Tuner
     help="On a GPU, start no further size after this long. The smallest come first.",
 )
 def command(device: str, seconds: float) -> None:
-    """Time the kernel variants on this machine, and keep the winners for later runs."""
+    """Time the kernel variants on this machine, and keep the winners for later runs.
+
+    On a Mac with both launchers it first times those, and "auto" then takes the faster one.
+    """
     target = open_device(device)
-    click.echo(f"Tuning {target.name}: {target.description}")
     try:
         with announcing_compiles():
+            # First, since metalcompute gets slower with every launch.
+            if target.name in registry.METALS and (winner := _tune_launchers()):
+                target = open_device(winner) if device == "auto" else target
+            click.echo(f"Tuning {target.name}: {target.description}")
             if isinstance(target, GpuDevice):
                 _tune_gpu(target, seconds)
             else:
                 _tune_cpu()
     except (DeviceError, MemoryError, OSError) as error:
         raise click.ClickException(str(error)) from None
+
+
+def _tune_launchers() -> str | None:
+    try:
+        standard, direct = (cast(GpuDevice, registry.get(name)) for name in registry.METALS)
+    except DeviceError:  # so there is nothing to choose
+        return None
+    timing = tune_launchers.compare(standard, direct)
+    if timing:
+        click.echo(_line(*timing))
+    return timing.winner if timing else None
 
 
 def _tune_gpu(device: GpuDevice, seconds: float) -> None:

@@ -17,7 +17,6 @@ from metalrnn._tools.fuzz.runner import fuzz, run_with_retry
 from metalrnn._tools.fuzz.worker import Target, TargetError, Worker
 from metalrnn.backend import registry
 from metalrnn.backend.gpu import catalog
-from metalrnn.backend.launchers.pipeline_trial import is_portable
 from metalrnn.backend.resources import macos
 from metalrnn.shaders import Shader
 
@@ -122,12 +121,12 @@ class _Route:
             ("threadgroups", "get the size that they ask for", probes.size_problem),
             ("optional", "optional variants match the reference", probes.result_problem),
         ):
-            tried = [s for s in passed if name != "optional" or not is_portable(s)]
+            tried = [s for s in passed if name != "optional" or not s.is_portable()]
             problems = {s: problem for s in tried if (problem := self._try(probe, s))}
             passed = [shader for shader in passed if shader not in problems]
-            self._unusable |= {shader.name for shader in problems if not is_portable(shader)}
+            self._unusable |= {shader.name for shader in problems if not shader.is_portable()}
             check = _tally(name, len(tried), verb, list(problems.values()))
-            if problems and not any(map(is_portable, problems)):
+            if problems and not any(map(Shader.is_portable, problems)):
                 summary = f"{check.summary}; the library works without the others"
                 check = check._replace(status="note", summary=summary)
             if tried:

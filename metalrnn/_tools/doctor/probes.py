@@ -64,7 +64,7 @@ def size_problem(route: str, shader: Shader) -> str | None:
 
 
 def result_problem(route: str, shader: Shader) -> str | None:
-    cause = Tuner(_gpu(route))._failure(shader)
+    cause = Tuner(_gpu(route)).failure(shader)
     return cause and f"kernel {shader.name}: {cause}"
 
 

@@ -11,6 +11,8 @@ A queue has a cache line each for the workers who joined, the tasks done, and ea
 task. Tasks are numbered on from phase to phase, so nothing is ever reset.
 """
 
+import sys
+
 from metalrnn.refimpl.tuned.drivers.job import LINE, Job, Worker, worker_at
 from metalrnn.refimpl.tuned.jit import helper
 from metalrnn.refimpl.tuned.native import atomic_add, atomic_load, atomic_replace, libc, nanoseconds
@@ -20,10 +22,21 @@ WORKER_RECORD_BYTES = 3 * LINE  # with room for the arguments of a call of the B
 _JOINED, _DONE, _OWNERS = 0, LINE, 2 * LINE
 _QUICK_POLLS = 500  # most waits are short, and reading the clock would add to them
 _STEAL_AFTER_NS = 1_000  # a task's owner is usually about to take it, and has its weights in cache
-_YIELD_AFTER_NS = 20_000  # the thread that we wait for may need our core
 _NO_TASK = 1 << 40
 
-yield_core = libc("sched_yield")
+# Darwin's yield also drops the thread's priority, so there it is kept for waits that are far longer
+# than a step.
+_YIELD_DELAY_NS = 1_000_000 if sys.platform == "darwin" else 0
+_YIELD_AFTER_NS = 20_000  # the thread that we wait for may need our core
+
+_sched_yield = libc("sched_yield")
+
+
+@helper
+def yield_core(waited_ns: int) -> None:
+    """Let another thread have the core."""
+    if waited_ns >= _YIELD_DELAY_NS:
+        _sched_yield()
 
 
 @helper
@@ -106,7 +119,7 @@ def next_task(job: Job, me: Worker, tasks: int, backwards: int) -> bool:
                     return True
             searched = True
         if now - started > _YIELD_AFTER_NS:
-            yield_core()
+            yield_core(now - started)
     me.earlier += tasks
     me.stealing = atomic_load(me.queue + _JOINED) < job.owners  # no use waiting for an absent owner
     return False

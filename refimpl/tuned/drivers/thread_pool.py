@@ -45,8 +45,11 @@ def offer(entry: int, job: int, helpers: int, pool: int) -> None:
             _wake(condition)
     call(entry, job)
     atomic_store(pool + _HELPERS, 0)
+    started = 0
     while atomic_load(pool + _INSIDE):
-        yield_core()
+        now = nanoseconds()
+        started = started or now
+        yield_core(now - started)
     atomic_store(pool + _BUSY, 0)
 
 
@@ -62,8 +65,8 @@ def serve(pool: int, number: int) -> None:
                 call(atomic_load(pool + _ENTRY), atomic_load(pool + _JOB))
                 idle_since = nanoseconds()
             atomic_add(pool + _INSIDE, -1)
-        elif nanoseconds() - idle_since < _SPIN_NS:
-            yield_core()
+        elif (idle := nanoseconds() - idle_since) < _SPIN_NS:
+            yield_core(idle)
         else:
             _lock(pool + MUTEX)
             atomic_store(condition + _ASLEEP, 1)

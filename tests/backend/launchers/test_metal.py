@@ -163,7 +163,7 @@ def test_a_child_that_cannot_start_gives_no_verdict(installed, tmp_path):
 def test_the_variants_that_are_tried_in_a_child_are_those_that_the_planner_can_do_without():
     for shader in catalog.variants():
         is_optional = "resident" in shader.name or "simdgroup" in shader.name
-        assert pipeline_trial.is_portable(shader) != is_optional, shader.name
+        assert shader.is_portable() != is_optional, shader.name
 
 
 @pytest.mark.filterwarnings("error")

@@ -106,7 +106,7 @@ def test_a_command_buffer_ends_before_the_watchdog_without_a_wait(launcher, comm
 
 
 def test_a_buffer_in_flight_is_not_reused_until_it_has_landed(launcher, monkeypatch):
-    monkeypatch.setattr(metal_direct, "MAX_DISPATCHES", 2)
+    monkeypatch.setattr(apple, "MAX_DISPATCHES", 2)
     pipeline, results, inputs = launcher.compile(COPY), [], set()
     for n in range(5):  # two command buffers are committed, and one is open
         x, y = filled(launcher, n), launcher.allocate(4 * THREADS)
@@ -148,7 +148,7 @@ def test_memory_and_the_cost_of_a_launch_stay_flat_over_200_000_launches(launche
     ran = Counter()
     monkeypatch.setattr(pyobjc.MTLCommandQueue, "run", lambda *_: ran.update(["dispatches"]))
     pipeline, y = launcher.compile(ADD), filled(launcher, 0)
-    period = metal_direct.MAX_DISPATCHES * metal_direct.MAX_IN_FLIGHT // 2  # between two waits
+    period = apple.MAX_DISPATCHES * metal_direct.MAX_IN_FLIGHT // 2  # between two waits
 
     def launch(periods):
         for _ in range(periods * period // 64):

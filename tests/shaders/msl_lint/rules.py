@@ -34,7 +34,7 @@ _BAD_NODES = {
     "CXXDeleteExpr": "delete is not in MSL",
     "CXXNoexceptExpr": "the noexcept operator is not in MSL",
 }
-_RESERVED = r"\b(vertex|fragment|double|long\s+long|register|thread_local)\b"
+_RESERVED = r"\b(vertex|fragment|quad|double|long\s+long|register|thread_local)\b"
 _FUNCTIONS = {"FunctionDecl", "CXXMethodDecl", "CXXConstructorDecl", "CXXConversionDecl"}
 _WRITTEN_TYPES = {
     *("CStyleCastExpr", "CXXReinterpretCastExpr", "CXXStaticCastExpr", "CXXConstCastExpr"),
@@ -117,6 +117,8 @@ class _Checker:
             function = node
             is_template = parent_kind == "FunctionTemplateDecl" and "mangledName" not in node
             self.check_function(node, is_template)
+            if kind == "CXXMethodDecl" and re.search(r"\)[^()]*__generic", _type(node)):
+                self.error(node, "mark the member function `thread`: MSL 4.1 makes `this` generic")
         elif _offset(node) is not None:
             if problem := self.type_problem(node, kind):
                 self.error(node, problem)

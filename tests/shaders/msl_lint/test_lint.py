@@ -120,6 +120,8 @@ INVALID = {
     "simd_sum(long)": (kernel("x[0] = simd_sum(long(i));"), "no matching"),
     "variable named half": (kernel("uint half = i / 2;"), "error"),
     "variable named kernel": (kernel("uint kernel = i;"), "error"),
+    "variable named quad": (kernel("uint quad = i;"), "reserved"),
+    "unmarked member": (kernel("", "struct S { float f() { return 1.0f; } };"), "`thread`"),
     "variable named vertex": (kernel("uint vertex = i;"), "reserved"),
     "int4 to float4": (kernel("int4 a = 0; float4 b = a;"), "error"),
     "short constructor": (kernel("float4 b = float4(1, 2, 3);"), "number of components"),
