@@ -51,6 +51,12 @@ def faulty_mac(monkeypatch, tmp_path):
     return examine
 
 
+@pytest.fixture
+def shaders_only(monkeypatch):
+    monkeypatch.setattr(_doctor._Route, "_check_results", lambda route: ())
+    monkeypatch.setattr(_doctor._Route, "time_a_launch", lambda route: None)
+
+
 def by_name(checks):
     return {check["name"]: check for check in checks}
 
@@ -117,7 +123,7 @@ def test_a_crash_costs_only_its_own_rows(faulty_mac, monkeypatch):
     assert {checks[name]["status"] for name in ("threadgroups", "NaN", "launch cost")} == {"ok"}
 
 
-def test_the_table_is_followed_by_the_compilers_whole_message(faulty_mac):
+def test_the_table_is_followed_by_the_compilers_whole_message(faulty_mac, shaders_only):
     result = faulty_mac(
         "source.replace('absorb(0,', 'first_slip(0,').replace('>> 8', '>> last_slip')"
     )
@@ -129,7 +135,7 @@ def test_the_table_is_followed_by_the_compilers_whole_message(faulty_mac):
     assert "last_slip" in messages
 
 
-def test_a_message_that_every_shader_gets_is_shown_once(faulty_mac):
+def test_a_message_that_every_shader_gets_is_shown_once(faulty_mac, shaders_only):
     result = faulty_mac("'#error broken header'")
     assert "0 of 2 compile" in result.stdout
     assert result.stdout.count("metal, shaders:") == 1

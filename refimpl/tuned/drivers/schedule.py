@@ -34,7 +34,7 @@ _sched_yield = libc("sched_yield")
 
 @helper
 def yield_core(waited_ns: int) -> None:
-    """Let another thread have the core."""
+    """Let another thread have the core, in a wait that has lasted up to `waited_ns`."""
     if waited_ns >= _YIELD_DELAY_NS:
         _sched_yield()
 

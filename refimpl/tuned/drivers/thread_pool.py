@@ -65,8 +65,8 @@ def serve(pool: int, number: int) -> None:
                 call(atomic_load(pool + _ENTRY), atomic_load(pool + _JOB))
                 idle_since = nanoseconds()
             atomic_add(pool + _INSIDE, -1)
-        elif (idle := nanoseconds() - idle_since) < _SPIN_NS:
-            yield_core(idle)
+        elif nanoseconds() - idle_since < _SPIN_NS:
+            yield_core(_SPIN_NS)
         else:
             _lock(pool + MUTEX)
             atomic_store(condition + _ASLEEP, 1)

@@ -141,7 +141,7 @@ INVALID = {
 VALID = """#include <metal_stdlib>
 using namespace metal;
 struct Params { uint n; long stride; };
-struct Sum { float value; void add(float x) { value += x; } };
+struct Sum { float value; void add(float x) thread { value += x; } };
 constant constexpr uint TILE = 16;
 constant float TABLE[2] = {0.5f, 1.0f};
 inline void bump(thread float& a, const device float* p) { a += *p; }
