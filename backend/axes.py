@@ -6,16 +6,24 @@ from typing import Any
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.spec import NetworkSpec
 
+PACKED = "(TB)F"  # one row for each token: see `protocol.Boundaries`
+
+
+def of_sequence(axes: str) -> str:
+    """The axes that x and y really have. Packed input is stored like one long sequence."""
+    return "TF" if axes == PACKED else axes
+
 
 def steps_and_rows(axes: str, shape: Sequence[Any]) -> tuple[Any, Any]:
-    """T and B of a sequence. An axis that is absent counts as 1."""
+    """T and B of a sequence as it is stored. An axis that is absent counts as 1."""
+    axes = of_sequence(axes)
     time, batch = axes.find("T"), axes.find("B")
     return shape[time] if time >= 0 else 1, shape[batch] if batch >= 0 else 1
 
 
 def of_state(axes: str) -> str:
     """A state has its layers and directions where a time-major sequence has T."""
-    return axes.replace("BT", "TB")
+    return "TBF" if axes == PACKED else axes.replace("BT", "TB")
 
 
 def state_shapes(network: NetworkSpec, axes: str, B: Any) -> list[tuple[Any, ...]]:

@@ -5,7 +5,7 @@ front ends. Inside, everything is time-major, and a state is (layers * direction
 """
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from metalrnn.backend.program import (
     LENGTHS,
     RESETS,
     SEED,
+    STARTS,
     Builder,
     Program,
     Signature,
@@ -33,6 +34,7 @@ INPUT_DTYPES: dict[int, DType] = {
     RESETS: np.dtype(np.bool_),
     SEED: np.dtype(np.int64),
 }
+_PACKED_DTYPES = INPUT_DTYPES | {STARTS: INPUT_DTYPES[LENGTHS]}
 
 
 class ShapeError(ValueError):
@@ -63,10 +65,12 @@ class _Network:
 
     def __init__(self, device: Device, signature: Signature) -> None:
         self._device, self._planner, self._signature = device, device.planner, signature
-        self._network, self._axes = signature.network, signature.axes
+        self._network, self._axes = signature.network, caller.of_sequence(signature.axes)
+        self._state_axes = caller.of_state(signature.axes)
         self._specs, self._dtype = self._network.layers(), self._network.first.dtype
+        dtypes = _PACKED_DTYPES if signature.axes == caller.PACKED else INPUT_DTYPES
         self._inputs = [
-            layout and View(number, INPUT_DTYPES.get(number, self._dtype), Layout(*layout))
+            layout and View(number, dtypes.get(number, self._dtype), Layout(*layout))
             for number, layout in enumerate(signature.layouts)
         ]
         self.builder = Builder(self._inputs)
@@ -83,12 +87,12 @@ class _Network:
     def forward(self) -> list[View]:
         builder, dtype, count = self.builder, self._dtype, len(self._specs)
         training = self._signature.mode == "training"
-        x, initial, bounds = self._call_inputs(training)
-        T, B, _ = x.shape
-        y_shape = T, B, self._network.first.directions * self._network.first.output_size
+        x, B, initial, bounds = self._call_inputs(training)
+        steps, rows, _ = x.shape
+        y_shape = steps, rows, self._network.first.directions * self._network.first.output_size
         y = builder.output(y_shape, dtype) if "T" in self._axes else None
         final = [builder.output(shape, dtype) for shape in self._state_shapes(B)]
-        shapes = saved_shapes(self._device, self._network, T, B) if training else []
+        shapes = saved_shapes(self._device, self._network, steps, rows) if training else []
         saved = [builder.output(shape, dtype) for shape in shapes]
         weights, packed = self._weights(), self._inputs[self._after_weights :] or [None] * count
 
@@ -106,21 +110,20 @@ class _Network:
                 self._planner.forward(
                     builder, layer, packed[index], sequences[index + 1], end, activations
                 )
-        states = [_as_given(caller.of_state(self._axes), part) for part in final]
+        states = [_as_given(self._state_axes, part) for part in final]
         return [*([_as_given(self._axes, y)] if y else []), *states, *saved]
 
     def backward(self) -> list[View]:
         builder, dtype, count = self.builder, self._dtype, len(self._specs)
         wanted = self._signature.wanted
-        x, initial, bounds = self._call_inputs(training=True)
-        T, B, _ = x.shape
+        x, B, initial, bounds = self._call_inputs(training=True)
         shapes = {X: x.shape, **dict(enumerate(self._state_shapes(B), start=H0))}
         shapes |= dict(enumerate(self._weight_shapes.values(), start=FIRST_WEIGHT))
         found = {n: builder.output(shape, dtype) for n, shape in shapes.items() if wanted[n]}
         grad_initial = [found.get(H0), found.get(C0)]
         grad_weights = self._by_layer([found.get(n) for n in shapes if n >= FIRST_WEIGHT])
         weights = self._weights()
-        saved, grad_y, grad_final = self._backward_inputs(T, B)
+        saved, grad_y, grad_final = self._backward_inputs(x, B)
 
         if self._is_empty(x):
             passed_on = dict(enumerate(grad_final, start=H0))
@@ -144,8 +147,7 @@ class _Network:
                 if grad_x:
                     self._dropout(grad_x, index)
                 grad_y = grad_x
-        state_axes = caller.of_state(self._axes)
-        axes = {X: self._axes, H0: state_axes, C0: state_axes}
+        axes = {X: self._axes, H0: self._state_axes, C0: self._state_axes}
         return [_as_given(axes[n], view) if n in axes else view for n, view in found.items()]
 
     def _is_empty(self, x: View) -> bool:
@@ -157,32 +159,41 @@ class _Network:
         if layer and (seed := self._input(SEED, "seed", None)):
             self._planner.dropout(self.builder, x, self._signature.dropout, seed, layer - 1)
 
-    def _call_inputs(self, training: bool) -> tuple[View, list[View | None], Boundaries]:
-        """x, the initial state and the boundaries. A call past the device's limits is refused."""
+    def _call_inputs(self, training: bool) -> tuple[View, int, list[View | None], Boundaries]:
+        """x, B, the initial state and the boundaries. A call past a limit is refused."""
         x = self._inputs[X]
         if x is None or len(x.shape) != len(self._axes):
             raise ShapeError(f"x must have the axes {self._axes}, got shape {x and x.shape}")
         self._input(X, "x", (*x.shape[:-1], self._network.first.input_size))
         T, B = caller.steps_and_rows(self._axes, x.shape)
-        for spec in self._specs[:2]:
-            self._device.check_size(spec, T, B, training)
-        resets = self._input(RESETS, "resets", x.shape[:-1])
-        lengths = self._input(LENGTHS, "lengths", (B,))
+        sizes = [(T, B)]
+        if self._signature.axes == caller.PACKED:
+            lengths, starts = self._inputs[LENGTHS], self._inputs[STARTS]
+            assert lengths and starts and starts.layout.is_contiguous
+            bounds = Boundaries(lengths, None, starts)
+            B = lengths.shape[0]
+            sizes.append((1, B))
+        else:
+            resets = self._input(RESETS, "resets", x.shape[:-1])
+            lengths = self._input(LENGTHS, "lengths", (B,))
+            bounds = Boundaries(lengths, resets and _time_major(self._axes, resets))
         assert lengths is None or lengths.layout.is_contiguous
-        bounds = Boundaries(lengths, resets and _time_major(self._axes, resets))
-        return _time_major(self._axes, x), self._state(H0, "the initial state", B), bounds
+        for spec, (steps, rows) in product(self._specs[:2], sizes):
+            self._device.check_size(spec, steps, rows, training)
+        return _time_major(self._axes, x), B, self._state(H0, "the initial state", B), bounds
 
-    def _backward_inputs(self, T: int, B: int) -> tuple[list[View], View | None, list[View | None]]:
+    def _backward_inputs(
+        self, x: View, B: int
+    ) -> tuple[list[View], View | None, list[View | None]]:
         """The saved arrays, and the gradients of y and of the final state."""
         number, saved = self._after_weights, []
-        for shape in saved_shapes(self._device, self._network, T, B):
+        for shape in saved_shapes(self._device, self._network, x.shape[0], x.shape[1]):
             saved.append(self._contiguous(number, "a saved array", shape, at_start=True))
             number += 1
         grad_y = None
         if "T" in self._axes:
-            first, x = self._network.first, self._inputs[X]
-            assert x is not None
-            shape = *x.shape[:-1], first.directions * first.output_size
+            first = self._network.first
+            shape = *_as_given(self._axes, x).shape[:-1], first.directions * first.output_size
             grad_y = self._input(number, "the gradient of y", shape)
             number += 1
         grad_final = self._state(number, "the gradient of the final state", B)
@@ -208,12 +219,9 @@ class _Network:
         return copy
 
     def _state(self, first: int, name: str, B: int) -> list[View | None]:
-        axes, shapes = (
-            caller.of_state(self._axes),
-            caller.state_shapes(self._network, self._axes, B),
-        )
+        shapes = caller.state_shapes(self._network, self._signature.axes, B)
         parts = [self._input(first + n, name, shape) for n, shape in enumerate(shapes)]
-        return [part and _time_major(axes, part) for part in parts]
+        return [part and _time_major(self._state_axes, part) for part in parts]
 
     def _state_shapes(self, B: int) -> list[tuple[int, ...]]:
         return caller.state_shapes(self._network, "TBF", B)

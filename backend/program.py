@@ -21,6 +21,7 @@ Mode: TypeAlias = Literal["pack", "inference", "training", "backward"]
 
 # The inputs of every program, in order. Any but x may be absent. The weights follow them.
 X, H0, C0, LENGTHS, RESETS, SEED, FIRST_WEIGHT = range(7)
+STARTS = RESETS  # packed input has no resets, and gives this in their place
 
 
 class Signature(NamedTuple):
@@ -28,11 +29,12 @@ class Signature(NamedTuple):
 
     network: NetworkSpec
     mode: Mode
-    # Of x and y: Time, Batch, Features. "TBF", "BTF" or "TF"; for a single step, "BF" or "F".
+    # Of x and y: Time, Batch, Features. "TBF", "BTF" or "TF"; for a single step, "BF" or "F";
+    # for packed input, "(TB)F".
     axes: str
     layouts: tuple[Layout | None, ...]  # of the inputs; None for one that is absent
     dropout: float = 0.0  # the probability. It applies if the seed is given
-    wanted: tuple[bool, ...] = ()  # whether each input's gradient is, up to the last weight
+    wanted: tuple[bool, ...] = ()  # for each input up to the last weight: is its gradient wanted?
 
 
 class Command(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a device does. Everything above this line is written once, for all devices.
+"""What a device does. The code that calls it is written once, for all devices.
 
 Letters: T steps, B rows, I input size, H hidden size, D directions, G gates, P the size of h
 (`proj_size` if there is one, else H), and C that of c (H for each state besides h).
@@ -37,10 +37,15 @@ class Boundaries(NamedTuple):
 
     Where resets[t, b] is set, the forward direction enters step t with a zero state, and the
     reverse direction enters step t - 1 with one. Not even a NaN crosses, in either pass.
+
+    With `starts` the batch is packed, as in torch's `PackedSequence`: the rows are sorted, longest
+    first, and every (T, B, size) array is (tokens, 1, size) instead, with no padding. Row b's step
+    t is token starts[t] + b. Kernels trust that the lengths agree with it. There are no resets.
     """
 
     lengths: View | None  # (B,) int32, contiguous; kernels clamp it to 0..T
     resets: View | None  # (T, B) bool, any strides
+    starts: View | None = None  # (T + 1,) int32, contiguous
 
 
 class LayerInputs(NamedTuple):
@@ -51,6 +56,21 @@ class LayerInputs(NamedTuple):
     x: View  # (T, B, I)
     initial: State
     bounds: Boundaries
+
+    def sizes(self) -> tuple[int, int, int]:
+        """T, B, and the number of tokens that x holds."""
+        (T, B, _), (lengths, _, starts) = self.x.shape, self.bounds
+        return (starts.shape[0] - 1, lengths.shape[0], T) if starts and lengths else (T, B, T * B)
+
+    def by_step(self, sequence: View | None) -> View | None:
+        """A packed array as one whose element (starts[t], b, k) is that of step t and row b."""
+        if not (sequence and self.bounds.starts):
+            return sequence
+        (tokens, _, size), (row, _, element), offset = sequence.layout
+        row *= tokens > 1
+        return sequence.with_layout(
+            Layout((tokens, self.sizes()[1], size), (row, row, element), offset)
+        )
 
 
 class LayerGradients(NamedTuple):

@@ -56,7 +56,7 @@ class CpuPlanner:
     ) -> None:
         builder.settings = self.settings()
         layout = self._packing(spec)._replace(kernel="", drivers=(pack_forward,))
-        _add_job(builder, layout, 0, packed, [None] * 3, [], weights, writes=[packed])
+        _add_job(builder, layout, 0, packed, [None] * 4, [], weights, writes=[packed])
 
     def forward(
         self,
@@ -68,10 +68,11 @@ class CpuPlanner:
         saved: View | None,
     ) -> None:
         layout = self._layout(builder, layer, backward=False, prepacked=packed is not None)
-        tables = [*_add_sort(builder, layer), saved]
-        arrays = [layer.bounds.resets, layer.x, *layer.initial, y, *final]
+        tables = [*_add_sort(builder, layer), layer.bounds.starts, saved]
+        by_step = layer.by_step
+        arrays = [layer.bounds.resets, by_step(layer.x), *layer.initial, by_step(y), *final]
         writes = [y, *final, saved]
-        _add_job(builder, layout, layer.x.shape[0], packed, tables, arrays, layer.weights, writes)
+        _add_job(builder, layout, layer.sizes()[0], packed, tables, arrays, layer.weights, writes)
 
     def backward(
         self,
@@ -87,11 +88,13 @@ class CpuPlanner:
         if grad_x and layer.spec.directions == 2:
             reverse = builder.scratch(grad_x.shape, grad_x.dtype)
         outputs = [grad_x, reverse, *gradients.initial]
-        tables = [*_add_sort(builder, layer), saved]
-        arrays = [layer.bounds.resets, layer.x, *layer.initial, grad_y, *grad_final, *outputs]
+        tables = [*_add_sort(builder, layer), layer.bounds.starts, saved]
+        x, grad_y, *grads_x = map(layer.by_step, [layer.x, grad_y, grad_x, reverse])
+        arrays = [layer.bounds.resets, x, *layer.initial, grad_y, *grad_final]
+        arrays += [*grads_x, *gradients.initial]
         weights = [*layer.weights, *gradients.weights]
         writes = outputs + [array for direction in gradients.weights for array in direction]
-        _add_job(builder, layout, layer.x.shape[0], None, tables, arrays, weights, writes)
+        _add_job(builder, layout, layer.sizes()[0], None, tables, arrays, weights, writes)
 
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int
@@ -109,11 +112,11 @@ class CpuPlanner:
             _add(builder, "strided_copy", copy_rows, fields, writes=destination)
 
     def _layout(self, builder: Builder, layer: LayerInputs, **flags: bool) -> JobLayout:
-        T, B, _ = layer.x.shape
+        T, B, _ = layer.sizes()
         bound = T if T <= _EXACT_STEPS else 1 << (T - 1).bit_length()
         settings = self.settings()
         layout = job_layout(Problem(layer.spec, bound, B, **flags), *settings, preferred())
-        # Reading the settings costs a fifth of a streaming step, which is the same under them all.
+        # A small call's plan is the same under all settings, and reading them would slow it down.
         if layout.workers > 1 or layout.seconds >= choice.SERIAL_SECONDS:
             builder.settings = settings
         return layout
@@ -134,7 +137,7 @@ def _add(
 
 def _add_sort(builder: Builder, layer: LayerInputs) -> tuple[View, View | None]:
     """A job's `order` and `lengths`."""
-    (T, B, _), lengths = layer.x.shape, layer.bounds.lengths
+    (T, B, _), lengths = layer.sizes(), layer.bounds.lengths
     ranked = builder.scratch((2, B), _INT64)
     _add(builder, "", sort_rows, [lengths, ranked, T, B], writes=ranked)
     return ranked, lengths and ranked.rows(1, 1)
@@ -145,7 +148,7 @@ def _add_job(
     layout: JobLayout,
     T: int,
     packed: View | None,
-    tables: Sequence[View | None],  # `order`, `lengths` and `saved`
+    tables: Sequence[View | None],  # `order`, `lengths`, `starts` and `saved`
     arrays: Sequence[View | None],  # from `resets` on; the rest are absent
     weights: Sequence[Weights],
     writes: Sequence[View | None],

@@ -22,7 +22,7 @@ class GpuPlanner:
         self._kernels = kernels
 
     def packed_size(self, spec: LayerSpec) -> int:
-        """The layout depends on the time loop, and the input product's launch packs on the side."""
+        """A GPU packs in each call's input product, since the layout depends on the time loop."""
         return 0
 
     def pack(

@@ -68,10 +68,11 @@ class OnCpu:
         storages, layouts, addresses, room = hold(tensors)
         program = work.program(self.device, layouts)
         check_room(program.sizes, room)
-        outputs, dtype, visible = [], work.dtype, work.visible
+        outputs: list[Tensor] = []
+        dtype, visible = work.dtype, work.visible
         for view in program.outputs:
             shape, strides, _ = view.layout
-            # Saved activations are five times the size of y, and torch's allocator keeps no pages.
+            # Saved activations are up to five times y's size, and torch's allocator keeps no pages.
             if len(outputs) >= visible and (nbytes := program.sizes[view.buffer]) >= POOLED_BYTES:
                 outputs.append(
                     torch.from_numpy(np.ndarray(shape, view.dtype, result_bytes(nbytes)))

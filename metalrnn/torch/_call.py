@@ -6,13 +6,13 @@ The wording of the errors is torch.nn's, since users' code and tests match on it
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from torch import Tensor
-
 from metalrnn.backend import cells
-from metalrnn.backend.axes import steps_and_rows
+from metalrnn.backend.axes import PACKED, of_sequence, steps_and_rows
+from metalrnn.backend.program import LENGTHS
 
 # (x, h, c, lengths, resets, seed, *weights): flat, as autograd wants them. Those from h to seed
 # may be None. `seed` is a CPU scalar, given when there is dropout. Weights are in torch's order.
+# Packed input always has lengths: see `_packed.py`.
 Inputs: TypeAlias = Sequence[Any]
 
 
@@ -54,9 +54,17 @@ def state_shapes(options: Options, B: int) -> list[tuple[int, ...]]:
     return [h, (*leading, options.hidden_size)] if has_c(options) else [h]
 
 
-def check_shapes(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None) -> None:
-    if x.dim() != len(options.axes):
-        raise RuntimeError(f"input must have {len(options.axes)} dimensions, got {x.dim()}")
+def batch_size(options: Options, inputs: Inputs) -> Any:
+    if options.axes == PACKED:
+        return inputs[LENGTHS].shape[0]
+    return steps_and_rows(options.axes, inputs[0].shape)[1]
+
+
+def check_shapes(options: Options, inputs: Inputs) -> None:
+    """Those of x, h and c."""
+    x, h, c = inputs[:LENGTHS]
+    if x.dim() != (rank := len(of_sequence(options.axes))):
+        raise RuntimeError(f"input must have {rank} dimensions, got {x.dim()}")
     got, expected = x.shape[-1], options.input_size
     is_cell = "T" not in options.axes
     if got != expected:
@@ -65,7 +73,7 @@ def check_shapes(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None
             if is_cell
             else f"input.size(-1) must be equal to input_size. Expected {expected}, got {got}"
         )
-    _, B = steps_and_rows(options.axes, x.shape)
+    B = batch_size(options, inputs)
     explain = _cell_state_error if is_cell else _state_error
     for index, (part, shape) in enumerate(zip((h, c), state_shapes(options, B), strict=False)):
         if part is not None and part.shape != shape:

@@ -3,16 +3,18 @@
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from metalrnn import _checks
 from metalrnn.backend import cells
-from metalrnn.backend.axes import steps_and_rows
+from metalrnn.backend.axes import PACKED, steps_and_rows
 from metalrnn.backend.network import ShapeError
-from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
+from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS, SEED
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
 from metalrnn.torch import _binders, _indices
 from metalrnn.torch._binders import CPU, FLOATS, Pass
@@ -52,10 +54,13 @@ class Engine:
         if lengths is None and resets is None and seed is None:
             return inputs
         tables = self._binder.tables
-        if lengths is not None:
-            lengths = self._lengths(inputs[0], checked(lengths).reshape(-1), again)
-        if resets is not None and (resets.dtype is not torch.bool or resets.device != tables):
-            resets = _indices.move(checked(resets).bool(), tables)
+        if self.options.axes == PACKED:
+            lengths, resets = self._packed_tables(inputs, again)
+        else:
+            if lengths is not None:
+                lengths = self._lengths(inputs[0], checked(lengths).reshape(-1), again)
+            if resets is not None and (resets.dtype is not torch.bool or resets.device != tables):
+                resets = _indices.move(checked(resets).bool(), tables)
         if seed is not None and (seed.dtype is not torch.int64 or seed.device != tables):
             seed = torch.full((), int(seed), dtype=torch.int64, device=tables)  # a copy would wait
         return *inputs[:LENGTHS], lengths, resets, seed, *inputs[FIRST_WEIGHT:]
@@ -90,7 +95,7 @@ class Engine:
         except ShapeError as error:
             problem = str(error)
         # Shapes are checked only when a program is planned. Torch has its own words for most.
-        check_shapes(self.options, *inputs[:LENGTHS])
+        check_shapes(self.options, inputs)
         shapes = self.network.weight_shapes()
         for (name, shape), weight in zip(shapes.items(), inputs[FIRST_WEIGHT:], strict=False):
             if weight is not None and weight.shape != shape:
@@ -109,6 +114,15 @@ class Engine:
             f"{self._dtype} and {name} tensor with {tensor.dtype}"
         )
 
+    def _packed_tables(self, inputs: Inputs, again: bool) -> list[Tensor]:
+        """The lengths and the starts. Kernels take their addresses from them, unchecked."""
+        tables, (lengths, starts) = self._binder.tables, inputs[LENGTHS:SEED]
+        if again and starts is not None:
+            return [checked(table).to(tables, torch.int32) for table in (lengths, starts)]
+        values = np.from_dlpack(checked(lengths).to(CPU, torch.int64))
+        found = values.astype(np.int32), _starts(values, len(inputs[0]))
+        return [_indices.send(torch.from_numpy(table), tables) for table in found]
+
     def _lengths(self, x: Tensor, lengths: Tensor, again: bool) -> Tensor:
         tables = self._binder.tables
         # Reading a GPU's values stalls it, and a CUDA graph forbids that. Kernels clamp them.
@@ -118,6 +132,18 @@ class Engine:
         T, B = steps_and_rows(self.options.axes, x.shape)
         values = _checks.lengths(np.from_dlpack(lengths.to(CPU, torch.int64)), T, B)
         return _indices.send(torch.from_numpy(values), tables)
+
+
+def _starts(lengths: NDArray[Any], tokens: int) -> NDArray[np.int32]:
+    """Each step's first token, and then the number of tokens."""
+    is_sorted = lengths.ndim == 1 and lengths.size and (np.diff(lengths, append=1) <= 0).all()
+    if not is_sorted or lengths.sum() != tokens or tokens >= 2**31:
+        raise RuntimeError(
+            f"the lengths of packed input must be positive, never rise, and add up to its {tokens} "
+            f"tokens, which must be fewer than 2**31; got {lengths}"
+        )
+    rows = np.searchsorted(-lengths, -np.arange(lengths[0]))  # how many are longer than t
+    return np.concatenate([[0], rows]).cumsum(dtype=np.int32)
 
 
 engine = functools.lru_cache(256)(Engine)

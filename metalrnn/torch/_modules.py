@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
+from metalrnn.backend.axes import PACKED
 from metalrnn.backend.spec import parameter_name
 from metalrnn.torch import _arguments, _internals, _packed
 from metalrnn.torch._binders import check_backend
@@ -33,7 +34,7 @@ class Recurrent(nn.Module):
         return _internals.attributes(self, names)
 
     def _as_leaf(self, input: Proxy, hx: Any, **keywords: Any) -> Any:
-        """`torch.fx` records a call of torch.nn's modules without looking inside. So with ours."""
+        """Make `torch.fx` record this module as one call, as it does torch.nn's."""
         tracer: Any = input.tracer
         return tracer.create_proxy(
             "call_module", tracer.path_of_module(self), (input, hx), keywords
@@ -85,14 +86,14 @@ class _Layers(Recurrent, nn.RNNBase):
         return results[0], (results[1], results[2]) if len(results) == 3 else results[1]
 
     def _forward_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
-        options, padding = self._options("TBF"), _packed.padding_of(packed)
-        x = padding.pad(packed.data)
+        x, lengths = _packed.as_input(packed)
+        options = self._options("TBF" if lengths is None else PACKED)
         if hx is not None:
-            check_shapes(options, x, *_arguments.split_state(options, hx))
+            check_shapes(options, (x, *_arguments.split_state(options, hx), lengths))
             hx = self.permute_hidden(hx, packed.sorted_indices)
-        y, *final = _arguments.run(options, self._inputs(options, x, hx, padding.lengths, None))
+        y, *final = _arguments.run(options, self._inputs(options, x, hx, lengths, None))
         state: Any = tuple(final) if has_c(options) else final[0]
-        output = PackedSequence(padding.pack(y), *packed[1:])
+        output = PackedSequence(y.flatten(0, -2), *packed[1:])
         return output, self.permute_hidden(state, packed.unsorted_indices)
 
     def _options(self, axes: str) -> Options:

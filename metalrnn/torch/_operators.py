@@ -9,7 +9,7 @@ from torch import Tensor
 from metalrnn.backend.axes import steps_and_rows
 from metalrnn.backend.network import saved_shapes
 from metalrnn.backend.program import FIRST_WEIGHT
-from metalrnn.torch._call import Inputs, Options, check_shapes, state_shapes
+from metalrnn.torch._call import Inputs, Options, batch_size, check_shapes, state_shapes
 from metalrnn.torch._engine import engine
 
 # Raise it when a device's `saved_width` changes. It stands in the graph, so that code which was
@@ -77,14 +77,14 @@ def _new_sequence(options: Options, x: Tensor, features: int) -> Tensor:
 
 @rnn.register_fake
 def _rnn_fake(*arguments: Any) -> list[Tensor]:
-    options, (x, h, c, *_), (saved_format,) = unpack(arguments)
-    check_shapes(options, x, h, c)
-    T, B = steps_and_rows(options.axes, x.shape)
+    options, inputs, (saved_format,) = unpack(arguments)
+    check_shapes(options, inputs)
+    x = inputs[0]
     features = options.directions * (options.proj_size or options.hidden_size)
-    shapes = state_shapes(options, B)
+    shapes = state_shapes(options, batch_size(options, inputs))
     if saved_format:
         own = engine(options, x.dtype, x.device)
-        shapes += saved_shapes(own.device, own.network, T, B)
+        shapes += saved_shapes(own.device, own.network, *steps_and_rows(options.axes, x.shape))
     y = [_new_sequence(options, x, features)] if "T" in options.axes else []
     return y + [x.new_empty(shape) for shape in shapes]
 

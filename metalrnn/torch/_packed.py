@@ -1,73 +1,50 @@
-"""A `PackedSequence` as the padded batch with lengths that kernels take, and back."""
-
-from typing import NamedTuple
+"""Checks a `PackedSequence`, and finds its lengths. Kernels read its data where it lies."""
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from metalrnn.torch import _autograd, _indices
+from metalrnn.torch import _autograd
 
 
-class Padding(NamedTuple):
-    """Where the rows of a packed sequence lie in a (T, B) grid, longest sequence first."""
+def as_input(packed: PackedSequence) -> tuple[Tensor, Tensor | None]:
+    """The data and the lengths, longest first; or (T, B, F) and None if all are known to be equal.
 
-    T: int
-    B: int
-    lengths: Tensor | None  # (B,) on the CPU; None if the grid is known to be full
-    positions: Tensor | None  # (rows,) t * B + b of each row; None if the grid is known to be full
-
-    def pad(self, data: Tensor) -> Tensor:
-        if self.positions is not None:
-            data = data.new_zeros(self.T * self.B, data.shape[1]).index_copy_(
-                0, self.positions, data
-            )
-        return data.reshape(self.T, self.B, data.shape[1])
-
-    def pack(self, padded: Tensor) -> Tensor:
-        data = padded.flatten(0, 1)
-        return data if self.positions is None else data.index_select(0, self.positions)
-
-
-def padding_of(packed: PackedSequence) -> Padding:
-    """Check a packed sequence. Users build them by hand, and packing accepts lengths past T."""
+    Users build packed sequences by hand, and packing accepts lengths past T, so all is checked.
+    """
     data, batch_sizes, *orders = packed
     if data.dim() != 2:
         raise RuntimeError(f"input must have 2 dimensions, got {data.dim()}")
     # Dynamo breaks its graph where the values are read. Any other tracer would keep them as
     # constants, unless it sees an operator.
     if not (torch.compiler.is_compiling() or _autograd.is_plain(packed)):
-        lengths, positions = torch.ops.metalrnn.padding.default(data.detach(), batch_sizes, *orders)
-        return Padding(batch_sizes.shape[0], lengths.shape[0], lengths, positions)
+        return data, torch.ops.metalrnn.packed_lengths.default(data.detach(), batch_sizes, *orders)
     sizes = _checked_sizes(data, batch_sizes, *orders)
     T, B = len(sizes), sizes[0]
     if sizes[-1] == B:
-        return Padding(T, B, None, None)
-    lengths, positions = _lengths_and_positions(batch_sizes, B)
-    return Padding(T, B, lengths, _indices.send(positions, data.device))
+        return data.reshape(T, B, data.shape[1]), None
+    return data, _lengths(batch_sizes, B)
 
 
-@torch.library.custom_op("metalrnn::padding", mutates_args=())
-def _padding(
+@torch.library.custom_op("metalrnn::packed_lengths", mutates_args=())
+def _packed_lengths(
     data: Tensor,
     batch_sizes: Tensor,
     sorted_indices: Tensor | None,
     unsorted_indices: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     B = _checked_sizes(data, batch_sizes, sorted_indices, unsorted_indices)[0]
-    lengths, positions = _lengths_and_positions(batch_sizes, B)
-    return lengths, _indices.send(positions, data.device).clone()
+    return _lengths(batch_sizes, B)
 
 
-@_padding.register_fake
-def _padding_fake(data: Tensor, batch_sizes: Tensor, *orders: Tensor | None) -> tuple[Tensor, ...]:
-    B = torch.library.get_ctx().new_dynamic_size(min=1)
-    return batch_sizes.new_empty(B), data.new_empty(data.shape[0], dtype=torch.int64)
+@_packed_lengths.register_fake
+def _packed_lengths_fake(data: Tensor, batch_sizes: Tensor, *orders: Tensor | None) -> Tensor:
+    return batch_sizes.new_empty(torch.library.get_ctx().new_dynamic_size(min=1))
 
 
-def _lengths_and_positions(batch_sizes: Tensor, B: int) -> tuple[Tensor, Tensor]:
-    taken = torch.arange(B, device="cpu") < batch_sizes[:, None]
-    return taken.sum(0), taken.flatten().nonzero()[:, 0]
+def _lengths(batch_sizes: Tensor, B: int) -> Tensor:
+    """Row b takes the steps that have more than b rows."""
+    return torch.searchsorted(-batch_sizes, -torch.arange(B, device="cpu"))
 
 
 def _checked_sizes(

@@ -3,11 +3,14 @@
 // Each hidden unit has S slots, which lie side by side: cells/cell.h says what is in them. A quad is
 // four floats. Step s of the reverse direction is at time t = T - 1 - s. An array whose offset is
 // negative was not given.
+//
+// Packed input leaves the padding out of every (T, B, ...) array: step t's rows begin at starts[t].
 #include "common/range.h"
 #include "products/matrix.h"
 
 struct Sizes {
     uint T, B, I, H, P, D, G;
+    uint tokens;              // T * B, or fewer in packed input
     uint split_gates;         // as in the host's `Cell`
     uint slot_bits;           // log2 of S
     uint slot_quads;          // the quads that hold the slots of H units
@@ -25,17 +28,24 @@ struct Planes {
 struct Boundaries {
     int lengths;
     View2 resets;
+    int starts;
 };
 
 // One row of the batch in one direction.
 struct Sequence {
     uint b, d, length;
     uint resets_end;  // resets count at the times before this one
+    uint stored_end;  // the arrays have a row for it at the times before this one
+    bool is_packed;
+    device const int* starts;
 };
 
-inline Sequence sequence_of(Sizes n, Boundaries bounds, device const int* lengths, uint b, uint d) {
+inline Sequence sequence_of(Sizes n, Boundaries bounds, device const int* lengths,
+                            device const int* starts, uint b, uint d) {
     const uint length = bounds.lengths < 0 ? n.T : clamp(lengths[bounds.lengths + b], 0, int(n.T));
-    return Sequence{b, d, length, bounds.resets.offset < 0 ? 0 : length};
+    const bool is_packed = bounds.starts >= 0;
+    return Sequence{b, d, length, bounds.resets.offset < 0 ? 0 : length, is_packed ? length : n.T,
+                    is_packed, starts + max(bounds.starts, 0)};
 }
 
 inline uint time_of(Sizes n, uint d, uint step) { return d == 0 ? step : n.T - 1 - step; }
@@ -46,8 +56,15 @@ inline uint is_reset(Sequence q, Boundaries bounds, device const uchar* resets, 
     return t + q.d < q.resets_end ? resets[address_of(bounds.resets, t + q.d, q.b)] : 0;
 }
 
+// The rows that a (T, B, size) array has before time t.
+inline uint tokens_before(Sizes n, Sequence q, uint t) {
+    return q.is_packed ? uint(q.starts[t]) : t * n.B;
+}
+
 // The row of a (T, B, D, size) array, and that of a (D, B, size) state.
-inline uint step_row(Sizes n, Sequence q, uint t) { return (t * n.B + q.b) * n.D + q.d; }
+inline uint step_row(Sizes n, Sequence q, uint t) {
+    return (tokens_before(n, q, t) + q.b) * n.D + q.d;
+}
 
 inline uint state_row(Sizes n, Sequence q) { return q.d * n.B + q.b; }
 

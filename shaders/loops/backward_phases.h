@@ -19,7 +19,7 @@ struct Arrays {
 
 // In `grads`, after the slots' gradients: that of each step's projected h, (T, B, D, padded_P).
 inline uint projected_at(Sizes n, uint row) {
-    return n.T * n.B * n.D * 4 * n.slot_quads + row * n.padded_P;
+    return n.tokens * n.D * 4 * n.slot_quads + row * n.padded_P;
 }
 
 // What an element reads in a phase, apart from the product. So it can be loaded before that.
@@ -40,13 +40,15 @@ inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, Phase phase,
     if (!phase.projecting) {
         in.grad.h = done == 0 ? or_zero(a.grad_h_n, p.grad_h_n, q.d, q.b, j)
                               : a.grad_h0[p.grad_h0 + row * n.P + j];
-        if (done < n.T) in.grad_y = or_zero(a.grad_y, p.grad_y, t, q.b, q.d * n.P + j);
+        if (t < q.length) in.grad_y = grad_y_at(p, a.grad_y, q, t, j);
         const uint later = time_undone(n, q.d, done - 1);
         if (done > 0) in.later_reset = is_reset(q, p.bounds, a.resets, later);
     }
     if (done < n.T && (phase.projecting || !n.projects)) {
-        in.gates = ((device const Slots*)a.saved)[slots_index(n, step_row(n, q, t), j)];
-        in.entering = saved_state(n, p.saved, step_row(n, q, t) * n.H + j, a.saved);
+        if (t < q.length) {
+            in.gates = ((device const Slots*)a.saved)[slots_index(n, step_row(n, q, t), j)];
+            in.entering = saved_state(n, p.saved, step_row(n, q, t) * n.H + j, a.saved);
+        }
         if (done == 0) take_c(in.grad, n, q, j, a.grad_c_n, p.grad_c_n);
         else load_c(in.grad, n, q, j, a.grad_c0 + p.grad_c0);
         in.reset = is_reset(q, p.bounds, a.resets, t);
@@ -63,10 +65,12 @@ inline float undo_unit(constant Params& p, Arrays a, Sequence q, uint t, uint j,
     Slots grad_slots = zero_slots();
     if (t < q.length) grad_slots = cell_backward(in.gates, in.entering, grad);
     if (in.reset) grad = zero_state();
-    device Slots* grads = (device Slots*)a.grads + slots_index(n, step_row(n, q, t), 0);
-    grads[j] = grad_slots;
-    // The next phase reads the row in whole quads, so zeros follow it.
-    for (uint pad = n.H; j == 0 && pad % UNITS_A_QUAD != 0; pad++) grads[pad] = zero_slots();
+    if (t < q.stored_end) {
+        device Slots* grads = (device Slots*)a.grads + slots_index(n, step_row(n, q, t), 0);
+        grads[j] = grad_slots;
+        // The next phase reads the row in whole quads, so zeros follow it.
+        for (uint pad = n.H; j == 0 && pad % UNITS_A_QUAD != 0; pad++) grads[pad] = zero_slots();
+    }
     store_c(grad, n, q, j, a.grad_c0 + p.grad_c0);
     return grad.h;
 }
@@ -81,14 +85,14 @@ inline void undo_h(constant Params& p, Arrays a, Sequence q, uint done, uint k, 
         const uint t = time_undone(n, q.d, done);
         const bool active = t < q.length;
         if (active) dh += in.grad_y;
-        if (n.projects) {
+        if (!n.projects) {
+            dh = undo_unit(p, a, q, t, k, in, dh);
+        } else if (t < q.stored_end) {
             device float* projected = (device float*)a.grads + projected_at(n, step_row(n, q, t));
             projected[k] = active ? dh : 0.0f;
             // The vector is read in whole quads, so zeros follow it.
             for (uint pad = n.P; k == 0 && pad % 4 != 0; pad++) projected[pad] = 0.0f;
             if (active) dh = 0.0f;
-        } else {
-            dh = undo_unit(p, a, q, t, k, in, dh);
         }
     }
     a.grad_h0[p.grad_h0 + state_row(n, q) * n.P + k] = dh;
@@ -104,16 +108,19 @@ inline void undo_element(constant Params& p, Arrays a, Sequence q, Phase phase, 
     }
 }
 
-inline Product product_of(Sizes n, Tile tile, Phase phase, device const float4* grads,
+// The first phase has no terms to sum, and nor has a tile with no row left at that step.
+inline Product product_of(Sizes n, Tile tile, Sequence q, Phase phase, device const float4* grads,
                           device const float4* packed) {
     const uint done = phase.steps_before;
     const uint t = time_undone(n, tile.d, phase.projecting || done == 0 ? done : done - 1);
-    const uint row = (t * n.B + tile.first_row) * n.D + tile.d;
+    const uint row = (tokens_before(n, q, t) + tile.first_row) * n.D + tile.d;
+    const uint rows = stored_rows(n, tile, q, t);
     if (phase.projecting) {
-        return Product{grads + projected_at(n, row) / 4, n.D * n.padded_P / 4,
+        return Product{grads + projected_at(n, row) / 4, rows, n.D * n.padded_P / 4,
                        packed + packed_hr(n, tile.d), n.padded_H / 4,
-                       ceil_div(n.P, 4), ceil_div(n.H, 4)};
+                       rows == 0 ? 0 : ceil_div(n.P, 4), ceil_div(n.H, 4)};
     }
-    return Product{grads + row * n.slot_quads, n.D * n.slot_quads, packed + packed_hh(n, tile.d),
-                   n.padded_P / 4, done == 0 ? 0 : n.slot_quads, ceil_div(n.P, 4)};
+    return Product{grads + row * n.slot_quads, rows, n.D * n.slot_quads,
+                   packed + packed_hh(n, tile.d), n.padded_P / 4,
+                   done == 0 || rows == 0 ? 0 : n.slot_quads, ceil_div(n.P, 4)};
 }

@@ -16,7 +16,7 @@ inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint j, device
     const uint row = step_row(p.n, q, t);
     return Inputs{((device const Slots*)saved)[slots_index(p.n, row, j)],
                   saved_state(p.n, p.saved, row * p.n.H + j, saved),
-                  or_zero(grad_y, p.grad_y, t, q.b, q.d * p.n.H + j),
+                  grad_y_at(p, grad_y, q, t, j),
                   is_reset(q, p.bounds, resets, t)};
 }
 
@@ -27,12 +27,13 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
                               device const float* saved [[buffer(3)]],
                               device const int* lengths [[buffer(4)]],     // (B,)
                               device const uchar* resets [[buffer(5)]],    // (T, B)
-                              device const float* grad_y [[buffer(6)]],    // (T, B, D*H)
-                              device const float* grad_h_n [[buffer(7)]],  // (D, B, H)
-                              device const float* grad_c_n [[buffer(8)]],
-                              device float* grad_h0 [[buffer(9)]],  // (D, B, H): also the carry
-                              device float* grad_c0 [[buffer(10)]],
-                              device Slots* grads [[buffer(11)]],  // (T, B, D, H): of the slots
+                              device const int* starts [[buffer(6)]],      // (T + 1,)
+                              device const float* grad_y [[buffer(7)]],    // (T, B, D*H)
+                              device const float* grad_h_n [[buffer(8)]],  // (D, B, H)
+                              device const float* grad_c_n [[buffer(9)]],
+                              device float* grad_h0 [[buffer(10)]],  // (D, B, H): also the carry
+                              device float* grad_c0 [[buffer(11)]],
+                              device Slots* grads [[buffer(12)]],  // (T, B, D, H): of the slots
                               uint tid [[thread_position_in_threadgroup]],
                               uint group [[threadgroup_position_in_grid]],
                               uint threads [[threads_per_threadgroup]]) {
@@ -41,7 +42,7 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
     if (!begin_group(stamps, group, tid, threads)) return;
     const Sizes n = p.n;
     const uint index = p.range.first_group + group, j = tid / MR_LANES;
-    const Sequence q = sequence_of(n, p.bounds, lengths, index / n.D, index % n.D);
+    const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
     const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
     Weights<4 * MR_LANES> weights;
     weights.load(packed + packed_hh(n, q.d), n.slot_quads, ceil_div(n.H, 4), tid);
@@ -57,7 +58,8 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
     }
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
-    uint t = time_undone(n, q.d, p.range.first), left = p.range.last - p.range.first;
+    const Steps steps = stored_steps(n, p.range, q, 1 - q.d);
+    uint t = time_undone(n, q.d, steps.first), left = steps.count;
     Inputs inputs[MR_AHEAD];
 #pragma unroll
     for (uint i = 0; i < MR_AHEAD; i++) {

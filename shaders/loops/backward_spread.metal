@@ -10,12 +10,13 @@ kernel void backward_spread(constant Params& p [[buffer(0)]],
                             device const float* saved [[buffer(3)]],
                             device const int* lengths [[buffer(4)]],     // (B,)
                             device const uchar* resets [[buffer(5)]],    // (T, B)
-                            device const float* grad_y [[buffer(6)]],    // (T, B, D*P)
-                            device const float* grad_h_n [[buffer(7)]],  // (D, B, P)
-                            device const float* grad_c_n [[buffer(8)]],  // (D, B, C_STATES * H)
-                            device float* grad_h0 [[buffer(9)]],         // (D, B, P)
-                            device float* grad_c0 [[buffer(10)]],        // (D, B, C_STATES * H)
-                            device float4* grads [[buffer(11)]],  // (T, B, D, H): of the slots
+                            device const int* starts [[buffer(6)]],      // (T + 1,)
+                            device const float* grad_y [[buffer(7)]],    // (T, B, D*P)
+                            device const float* grad_h_n [[buffer(8)]],  // (D, B, P)
+                            device const float* grad_c_n [[buffer(9)]],  // (D, B, C_STATES * H)
+                            device float* grad_h0 [[buffer(10)]],        // (D, B, P)
+                            device float* grad_c0 [[buffer(11)]],        // (D, B, C_STATES * H)
+                            device float4* grads [[buffer(12)]],  // (T, B, D, H): of the slots
                             uint tid [[thread_position_in_threadgroup]],
                             uint group [[threadgroup_position_in_grid]],
                             uint threads [[threads_per_threadgroup]]) {
@@ -30,10 +31,10 @@ kernel void backward_spread(constant Params& p [[buffer(0)]],
     const uint across = 4 * MR_ACROSS, r = tid / across, j = tile.slice * across + tid % across;
     const bool has_result = r < tile.rows && j < elements_of(n, phase);
     const uint b = tile.first_row + min(r, tile.rows - 1);
-    const Sequence q = sequence_of(n, p.bounds, lengths, b, tile.d);
+    const Sequence q = sequence_of(n, p.bounds, lengths, starts, b, tile.d);
     Inputs inputs;
     if (has_result) inputs = load_inputs(p, a, q, phase, j);
-    multiply_tile(tile, product_of(n, tile, phase, grads, packed), partial, tid);
+    multiply_tile(tile, product_of(n, tile, q, phase, grads, packed), partial, tid);
     if (has_result) {
         const float sum = tile_result((threadgroup const float*)partial, tid);
         undo_element(p, a, q, phase, j, inputs, sum);

@@ -10,12 +10,13 @@ kernel void backward_tiled(constant Params& p [[buffer(0)]],
                            device const float* saved [[buffer(3)]],
                            device const int* lengths [[buffer(4)]],     // (B,)
                            device const uchar* resets [[buffer(5)]],    // (T, B)
-                           device const float* grad_y [[buffer(6)]],    // (T, B, D*P)
-                           device const float* grad_h_n [[buffer(7)]],  // (D, B, P)
-                           device const float* grad_c_n [[buffer(8)]],  // (D, B, C_STATES * H)
-                           device float* grad_h0 [[buffer(9)]],         // (D, B, P)
-                           device float* grad_c0 [[buffer(10)]],        // (D, B, C_STATES * H)
-                           device float4* grads [[buffer(11)]],  // (T, B, D, H): of the slots
+                           device const int* starts [[buffer(6)]],      // (T + 1,)
+                           device const float* grad_y [[buffer(7)]],    // (T, B, D*P)
+                           device const float* grad_h_n [[buffer(8)]],  // (D, B, P)
+                           device const float* grad_c_n [[buffer(9)]],  // (D, B, C_STATES * H)
+                           device float* grad_h0 [[buffer(10)]],        // (D, B, P)
+                           device float* grad_c0 [[buffer(11)]],        // (D, B, C_STATES * H)
+                           device float4* grads [[buffer(12)]],  // (T, B, D, H): of the slots
                            uint tid [[thread_position_in_threadgroup]],
                            uint group [[threadgroup_position_in_grid]],
                            uint threads [[threads_per_threadgroup]]) {
@@ -24,17 +25,19 @@ kernel void backward_tiled(constant Params& p [[buffer(0)]],
     const Sizes n = p.n;
     const Arrays a = {saved, resets, grad_y, grad_h_n, grad_c_n, grad_h0, grad_c0, grads};
     const Tile tile = tile_of(n, p.range.first_group + group, 1, MR_ROWS);
+    const Sequence first = sequence_of(n, p.bounds, lengths, starts, tile.first_row, tile.d);
     for (uint trip = p.range.first; trip < p.range.last; trip++) {
         const Phase phase = phase_of(n, trip);
-        const Product product = product_of(n, tile, phase, grads, packed);
+        const Product product = product_of(n, tile, first, phase, grads, packed);
         Band band = first_band(product);
         for (; band.first < product.width; band.first += band.quads) {
-            multiply_band(tile, product, band, partial, tid);
+            multiply_band(product, band, partial, tid);
             const uint results = 4 * band.quads;
             for (uint i = tid; i < tile.rows * results; i += MR_THREADS) {
                 const uint r = i / results, column = i % results, j = 4 * band.first + column;
                 if (j >= elements_of(n, phase)) continue;
-                const Sequence q = sequence_of(n, p.bounds, lengths, tile.first_row + r, tile.d);
+                const uint b = tile.first_row + r;
+                const Sequence q = sequence_of(n, p.bounds, lengths, starts, b, tile.d);
                 const Inputs inputs = load_inputs(p, a, q, phase, j);
                 const float sum = band_result(band, (threadgroup const float*)partial, r, column);
                 undo_element(p, a, q, phase, j, inputs, sum);

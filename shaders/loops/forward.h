@@ -13,8 +13,12 @@ struct Params {
     uint y, h_n, c_n;
 };
 
-// Where unit j's slots for time t are. The reverse direction's window is at the other end.
+// The rows of slots that come before the window. The reverse direction's is at the other end.
+inline uint rows_before_window(constant Params& p, Sequence q) {
+    return p.n.D * tokens_before(p.n, q, q.d == 0 ? p.first_step : p.n.T - p.last_step);
+}
+
+// Where unit j's slots for time t are.
 inline uint slots_at(constant Params& p, Sequence q, uint t, uint j) {
-    const uint origin = q.d == 0 ? p.first_step : p.n.T - p.last_step;
-    return slots_index(p.n, step_row(p.n, q, t - origin), j);
+    return slots_index(p.n, step_row(p.n, q, t) - rows_before_window(p, q), j);
 }

@@ -29,7 +29,7 @@ inline void take_initial_state(constant Params& p, Arrays a, Tile tile, device c
         const uint row = tile.d * n.B + b;
         for (uint j = tile.slice * MR_THREADS + tid; j < n.H + 3; j += tile.slices * MR_THREADS) {
             if (j < n.H) {
-                const Sequence q = {b, tile.d, 0, 0};
+                const Sequence q = {b, tile.d, 0, 0, 0, false, nullptr};
                 State state;
                 take_c(state, n, q, j, c0, p.c0);
                 store_c(state, n, q, j, a.c_n + p.c_n);
@@ -48,11 +48,13 @@ inline void take_initial_state(constant Params& p, Arrays a, Tile tile, device c
 inline void emit(constant Params& p, Arrays a, Sequence q, uint step, uint reset, uint k, float old,
                  float h) {
     const Sizes n = p.n;
-    const uint t = time_of(n, q.d, step), row = state_row(n, q), at = step_row(n, q, t) * n.P + k;
+    const uint t = time_of(n, q.d, step), row = state_row(n, q);
     const float next = t < q.length ? h : old;
     a.vectors[h_at(n, row, step + 1) + k] = next;
-    a.y[p.y + at] = t < q.length ? h : 0.0f;
     if (step == n.T - 1) a.h_n[p.h_n + row * n.P + k] = next;
+    if (t >= q.stored_end) return;
+    const uint at = step_row(n, q, t) * n.P + k;
+    a.y[p.y + at] = t < q.length ? h : 0.0f;
     if (p.saved.h >= 0) ((device float*)a.slots)[p.saved.h + at] = reset ? 0.0f : old;
 }
 
@@ -76,7 +78,8 @@ inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, uint step, u
     State state = zero_state();
     if (!n.projects) state.h = a.vectors[h_at(n, row, step) + j];
     load_c(state, n, q, j, a.c_n + p.c_n);
-    return Inputs{a.slots[slots_at(p, q, t, j)], state, is_reset(q, p.bounds, a.resets, t)};
+    const Slots slots = t < q.stored_end ? a.slots[slots_at(p, q, t, j)] : zero_slots();
+    return Inputs{slots, state, is_reset(q, p.bounds, a.resets, t)};
 }
 
 inline void update_unit(constant Params& p, Arrays a, Sequence q, uint step, uint j, Inputs inputs,
@@ -91,7 +94,7 @@ inline void update_unit(constant Params& p, Arrays a, Sequence q, uint step, uin
     const State entering = state;
     const Slots gates = cell_forward(inputs.slots, recurrent, state);
     if (t < q.length) store_c(state, n, q, j, a.c_n + p.c_n);
-    if (p.saved.h >= 0) {
+    if (p.saved.h >= 0 && t < q.stored_end) {
         device float* saved = (device float*)a.slots;
         const uint unit = step_row(n, q, t) * n.H + j;
         a.slots[slots_at(p, q, t, j)] = gates;
@@ -105,15 +108,17 @@ inline void update_unit(constant Params& p, Arrays a, Sequence q, uint step, uin
     }
 }
 
-inline Product product_of(Sizes n, Tile tile, Phase phase, device const float* vectors,
+// A tile that has no row left at this step has no terms to sum.
+inline Product product_of(Sizes n, Tile tile, Sequence q, Phase phase, device const float* vectors,
                           device const float4* packed) {
     const uint row = tile.d * n.B + tile.first_row;
+    const uint rows = stored_rows(n, tile, q, time_of(n, tile.d, phase.steps_before));
     if (phase.projecting) {
-        return Product{(device const float4*)(vectors + unprojected_at(n, row)), n.padded_H / 4,
-                       packed + packed_hr(n, tile.d), n.padded_P / 4,
-                       ceil_div(n.H, 4), ceil_div(n.P, 4)};
+        return Product{(device const float4*)(vectors + unprojected_at(n, row)), rows,
+                       n.padded_H / 4, packed + packed_hr(n, tile.d), n.padded_P / 4,
+                       rows == 0 ? 0 : ceil_div(n.H, 4), ceil_div(n.P, 4)};
     }
-    return Product{(device const float4*)(vectors + h_at(n, row, phase.steps_before)),
+    return Product{(device const float4*)(vectors + h_at(n, row, phase.steps_before)), rows,
                    n.padded_P / 4, packed + packed_hh(n, tile.d), n.padded_H * MR_SLOTS / 4,
-                   ceil_div(n.P, 4), n.slot_quads};
+                   rows == 0 ? 0 : ceil_div(n.P, 4), n.slot_quads};
 }

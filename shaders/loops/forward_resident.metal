@@ -19,11 +19,12 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
                              device Slots* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
                              device const int* lengths [[buffer(4)]],   // (B,)
                              device const uchar* resets [[buffer(5)]],  // (T, B)
-                             device const float* h0 [[buffer(6)]],      // (D, B, H)
-                             device const float* c0 [[buffer(7)]],
-                             device float* y [[buffer(8)]],    // (T, B, D, H)
-                             device float* h_n [[buffer(9)]],  // (D, B, H), also between launches
-                             device float* c_n [[buffer(10)]],
+                             device const int* starts [[buffer(6)]],    // (T + 1,)
+                             device const float* h0 [[buffer(7)]],      // (D, B, H)
+                             device const float* c0 [[buffer(8)]],
+                             device float* y [[buffer(9)]],    // (T, B, D, H)
+                             device float* h_n [[buffer(10)]],  // (D, B, H), also between launches
+                             device float* c_n [[buffer(11)]],
                              uint tid [[thread_position_in_threadgroup]],
                              uint group [[threadgroup_position_in_grid]],
                              uint threads [[threads_per_threadgroup]]) {
@@ -32,7 +33,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
     if (!begin_group(stamps, group, tid, threads)) return;
     const Sizes n = p.n;
     const uint index = p.range.first_group + group, j = tid / MR_LANES;
-    const Sequence q = sequence_of(n, p.bounds, lengths, index / n.D, index % n.D);
+    const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
     const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
     Weights<UNITS_A_QUAD * MR_LANES> weights;
     weights.load(packed + packed_hh(n, q.d), ceil_div(n.H, 4), n.slot_quads, tid);
@@ -47,14 +48,15 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
     }
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
-    uint t = time_of(n, q.d, p.range.first), left = p.range.last - p.range.first;
-    uint at = slots_at(p, q, t, j), unit = step_row(n, q, t) * n.H + j;
-    const uint onward = q.d == 0 ? 1 : -1, stride = onward * slots_index(n, n.B * n.D, 0);
+    const Steps steps = stored_steps(n, p.range, q, q.d);
+    const uint onward = q.d == 0 ? 1 : -1, origin = rows_before_window(p, q);
+    uint t = time_of(n, q.d, steps.first), left = steps.count;
     Slots inputs[MR_AHEAD];
-    uint reset[MR_AHEAD];
+    uint reset[MR_AHEAD], row[MR_AHEAD];
 #pragma unroll
     for (uint i = 0; i < MR_AHEAD; i++) {
-        inputs[i] = owns && i < left ? slots[at + i * stride] : zero_slots();
+        row[i] = i < left ? step_row(n, q, t + i * onward) : 0;
+        inputs[i] = owns && i < left ? slots[slots_index(n, row[i] - origin, j)] : zero_slots();
         reset[i] = is_reset(q, p.bounds, resets, t + i * onward);
     }
 
@@ -62,6 +64,8 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
 #pragma unroll
         for (uint i = 0; i < MR_AHEAD; i++) {
             if (left == 0) break;
+            const uint at = slots_index(n, row[i] - origin, j), unit = row[i] * n.H + j;
+            if (left > MR_AHEAD) row[i] = step_row(n, q, t + MR_AHEAD * onward);
             if (reset[i]) state = zero_state();
             if (leads) ((threadgroup float*)vectors[side])[j] = state.h;
             threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -70,7 +74,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
             const State old = state;
             const Slots gates = cell_forward(inputs[i], recurrent, state);
             const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
-            if (owns && left > MR_AHEAD) inputs[i] = slots[at + MR_AHEAD * stride];
+            if (owns && left > MR_AHEAD) inputs[i] = slots[slots_index(n, row[i] - origin, j)];
             reset[i] = is_reset(q, p.bounds, resets, t + MR_AHEAD * onward);
 
             if (owns) y[p.y + unit] = active ? state.h : 0.0f;
@@ -79,8 +83,6 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
             if (saves) save_c(old, n, p.saved, unit, (device float*)slots);
             if (!active) state = old;
             t += onward;
-            at += stride;
-            unit += onward * n.B * n.D * n.H;
             side ^= 1;
             left--;
         }

@@ -14,17 +14,18 @@ inline Slots tile_slots(threadgroup const float4* partial, uint unit) {
 // After the product, a thread takes on one quad of one row: four projected elements, or the units
 // whose slots start in it.
 inline void take_phase(constant Params& p, Arrays a, Tile tile, device const int* lengths,
-                       device const float4* packed, threadgroup float4* partial, uint tid) {
+                       device const int* starts, device const float4* packed,
+                       threadgroup float4* partial, uint tid) {
     const Sizes n = p.n;
     const Phase phase = phase_of(n, p.range.first - 1);
-    const Product product = product_of(n, tile, phase, a.vectors, packed);
     const uint step = phase.steps_before;
     const uint r = tid / MR_ACROSS, quad_at = tile.slice * MR_ACROSS + tid % MR_ACROSS;
+    const uint b = tile.first_row + min(r, tile.rows - 1);
+    const Sequence q = sequence_of(n, p.bounds, lengths, starts, b, tile.d);
+    const Product product = product_of(n, tile, q, phase, a.vectors, packed);
     const bool has_result = r < tile.rows && quad_at < product.width;
     const bool has_units = has_result && !phase.projecting && quad_at % QUADS_A_UNIT == 0;
     const uint j = quad_at * UNITS_A_QUAD / QUADS_A_UNIT;
-    const uint b = tile.first_row + min(r, tile.rows - 1);
-    const Sequence q = sequence_of(n, p.bounds, lengths, b, tile.d);
     Inputs inputs[UNITS_A_QUAD];
 #pragma unroll
     for (uint u = 0; u < UNITS_A_QUAD; u++) {
@@ -54,12 +55,13 @@ kernel void forward_spread(constant Params& p [[buffer(0)]],
                            device Slots* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
                            device const int* lengths [[buffer(4)]],   // (B,)
                            device const uchar* resets [[buffer(5)]],  // (T, B)
-                           device const float* h0 [[buffer(6)]],      // (D, B, P)
-                           device const float* c0 [[buffer(7)]],      // (D, B, C_STATES * H)
-                           device float* y [[buffer(8)]],             // (T, B, D, P)
-                           device float* h_n [[buffer(9)]],           // (D, B, P)
-                           device float* c_n [[buffer(10)]],          // as c0: the running c
-                           device float* vectors [[buffer(11)]],
+                           device const int* starts [[buffer(6)]],    // (T + 1,)
+                           device const float* h0 [[buffer(7)]],      // (D, B, P)
+                           device const float* c0 [[buffer(8)]],      // (D, B, C_STATES * H)
+                           device float* y [[buffer(9)]],             // (T, B, D, P)
+                           device float* h_n [[buffer(10)]],          // (D, B, P)
+                           device float* c_n [[buffer(11)]],          // as c0: the running c
+                           device float* vectors [[buffer(12)]],
                            uint tid [[thread_position_in_threadgroup]],
                            uint group [[threadgroup_position_in_grid]],
                            uint threads [[threads_per_threadgroup]]) {
@@ -70,7 +72,7 @@ kernel void forward_spread(constant Params& p [[buffer(0)]],
     if (p.range.first == 0) {
         take_initial_state(p, a, tile, h0, c0, tid);
     } else {
-        take_phase(p, a, tile, lengths, packed, partial, tid);
+        take_phase(p, a, tile, lengths, starts, packed, partial, tid);
     }
     finish_group(stamps, group, tid);
 }

@@ -20,12 +20,13 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
                           device Slots* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
                           device const int* lengths [[buffer(4)]],   // (B,)
                           device const uchar* resets [[buffer(5)]],  // (T, B)
-                          device const float* h0 [[buffer(6)]],      // (D, B, P)
-                          device const float* c0 [[buffer(7)]],      // (D, B, C_STATES * H)
-                          device float* y [[buffer(8)]],             // (T, B, D, P)
-                          device float* h_n [[buffer(9)]],           // (D, B, P)
-                          device float* c_n [[buffer(10)]],          // as c0: the running c
-                          device float* vectors [[buffer(11)]],
+                          device const int* starts [[buffer(6)]],    // (T + 1,)
+                          device const float* h0 [[buffer(7)]],      // (D, B, P)
+                          device const float* c0 [[buffer(8)]],      // (D, B, C_STATES * H)
+                          device float* y [[buffer(9)]],             // (T, B, D, P)
+                          device float* h_n [[buffer(10)]],          // (D, B, P)
+                          device float* c_n [[buffer(11)]],          // as c0: the running c
+                          device float* vectors [[buffer(12)]],
                           uint tid [[thread_position_in_threadgroup]],
                           uint group [[threadgroup_position_in_grid]],
                           uint threads [[threads_per_threadgroup]]) {
@@ -34,6 +35,7 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
     const Sizes n = p.n;
     const Arrays a = {resets, slots, y, h_n, c_n, vectors};
     const Tile tile = tile_of(n, p.range.first_group + group, 1, MR_ROWS);
+    const Sequence first = sequence_of(n, p.bounds, lengths, starts, tile.first_row, tile.d);
     if (p.range.first == 0) {
         take_initial_state(p, a, tile, h0, c0, tid);
         threadgroup_barrier(mem_flags::mem_device);
@@ -41,16 +43,17 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
     for (uint trip = max(p.range.first, 1u); trip < p.range.last; trip++) {
         const Phase phase = phase_of(n, trip - 1);
         const uint step = phase.steps_before;
-        const Product product = product_of(n, tile, phase, vectors, packed);
+        const Product product = product_of(n, tile, first, phase, vectors, packed);
         Band band = first_band(product);
         for (; band.first < product.width; band.first += band.quads) {
-            multiply_band(tile, product, band, partial, tid);
+            multiply_band(product, band, partial, tid);
             // A result is one unit's slots, or one element of the projection.
             const uint floats = phase.projecting ? 1 : MR_SLOTS, results = 4 * band.quads / floats;
             for (uint i = tid; i < tile.rows * results; i += MR_THREADS) {
                 const uint r = i / results, column = i % results;
                 const uint j = 4 * band.first / floats + column;
-                const Sequence q = sequence_of(n, p.bounds, lengths, tile.first_row + r, tile.d);
+                const uint b = tile.first_row + r;
+                const Sequence q = sequence_of(n, p.bounds, lengths, starts, b, tile.d);
                 if (phase.projecting) {
                     threadgroup const float* sums = (threadgroup const float*)partial;
                     emit_projected(p, a, q, step, j, band_result(band, sums, r, column));

@@ -25,8 +25,14 @@ inline Phase phase_of(Sizes n, uint index) {
 // All sizes are in quads.
 struct Product {
     device const float4* vectors;  // (rows, depth), `vector_pitch` apart
-    uint vector_pitch;
+    uint rows, vector_pitch;
     device const float4* matrix;   // (4 depth, width), `matrix_pitch` apart
     uint matrix_pitch;
     uint depth, width;
 };
+
+// How many of a tile's rows are stored at time t. `q` is any sequence of the batch.
+inline uint stored_rows(Sizes n, Tile tile, Sequence q, uint t) {
+    const uint rows = tokens_before(n, q, t + 1) - tokens_before(n, q, t);
+    return min(max(rows, tile.first_row) - tile.first_row, tile.rows);
+}

@@ -61,3 +61,14 @@ inline float own_sum(float4 part, uint j) {
     const float b = (upper ? part.w : part.y) + simd_shuffle_xor(upper ? part.y : part.w, pair);
     return unit_sum((odd ? b : a) + simd_shuffle_xor(odd ? a : b, unit));
 }
+
+// The steps of a launch at which a sequence is stored, counted in the direction `d`.
+struct Steps {
+    uint first, count;
+};
+
+inline Steps stored_steps(Sizes n, LaunchRange range, Sequence q, uint d) {
+    const uint first = max(range.first, d == 0 ? 0 : n.T - q.stored_end);
+    const uint last = min(range.last, d == 0 ? q.stored_end : n.T);
+    return Steps{first, max(first, last) - first};
+}

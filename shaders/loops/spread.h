@@ -40,7 +40,7 @@ inline Operands load_operands(Tile tile, Product product, Position own, uint k) 
     for (uint i = 0; i < 4; i++) operands.weights[i] = product.matrix[at + i * pitch];
 #pragma unroll
     for (uint r = 0; r < MR_ROWS; r++) {
-        const uint row = min(r * MR_DOWN + own.down, tile.rows - 1);
+        const uint row = min(r * MR_DOWN + own.down, product.rows - 1);
         operands.vectors[r] = product.vectors[row * product.vector_pitch + k];
     }
     return operands;

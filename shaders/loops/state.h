@@ -28,7 +28,7 @@ inline void store_c(State state, Sizes n, Sequence q, uint j, device float* c) {
 
 // In `saved`. `unit` is an index into (T, B, D, H).
 inline uint saved_c_index(Sizes n, Planes planes, uint m, uint unit) {
-    return planes.c + m * n.T * n.B * n.D * n.H + unit;
+    return planes.c + m * n.tokens * n.D * n.H + unit;
 }
 
 inline void save_c(State state, Sizes n, Planes planes, uint unit, device float* saved) {

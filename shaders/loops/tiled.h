@@ -16,8 +16,7 @@ inline Band first_band(Product product) {
 }
 
 // Fills `partial`, (MR_ROWS, parts, quads), and waits until the whole group has.
-inline void multiply_band(Tile tile, Product product, Band band, threadgroup float4* partial,
-                          uint tid) {
+inline void multiply_band(Product product, Band band, threadgroup float4* partial, uint tid) {
     const uint quad_at = band.first + tid % band.quads, part = tid / band.quads;
     if (quad_at < product.width && part < band.parts) {
         float4 sums[MR_ROWS];
@@ -36,7 +35,8 @@ inline void multiply_band(Tile tile, Product product, Band band, threadgroup flo
             const float4 w0 = w[0], w1 = w[pitch], w2 = w[2 * pitch], w3 = w[3 * pitch];
 #pragma unroll
             for (uint r = 0; r < MR_ROWS; r++) {
-                const float4 v = product.vectors[min(r, tile.rows - 1) * product.vector_pitch + k];
+                const uint row = min(r, product.rows - 1);
+                const float4 v = product.vectors[row * product.vector_pitch + k];
                 sums[r] = sums[r] + w0 * v.x + w1 * v.y + w2 * v.z + w3 * v.w;
             }
         }

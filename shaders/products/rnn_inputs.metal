@@ -8,6 +8,8 @@ struct Params {
     LaunchRange range;
     Sizes n;
     uint first_step, last_step;  // the window
+    uint rows;                   // the most that it can have
+    int starts;
     View3 x;
     int weight_ih[2], bias_ih[2], bias_hh[2];
     Packing packing;
@@ -17,6 +19,20 @@ struct Params {
 inline float bias_at(Sizes n, device const float* bias, int offset, uint r, bool split) {
     const Matrix m = by_slot(n, bias, offset, 1, split);
     return offset >= 0 && has_row(m, r) ? bias[element_address(m, r, 0)] : 0.0f;
+}
+
+// The rows of x in a direction's window. A packed x is (tokens, 1, I).
+inline Matrix window_of(constant Params& p, device const float* x, device const int* starts,
+                        uint d) {
+    uint first = d == 0 ? p.first_step : p.n.T - p.last_step;
+    uint last = first + p.last_step - p.first_step;
+    if (p.starts >= 0) {
+        first = starts[p.starts + first];
+        last = starts[p.starts + last];
+    }
+    View3 window = p.x;
+    window.offset = address_of(p.x, first, 0, 0);
+    return strided_matrix(x, window, last - first, p.starts >= 0 ? 1 : p.n.B, p.n.I);
 }
 
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
@@ -35,26 +51,26 @@ kernel void rnn_inputs(constant Params& p [[buffer(0)]],
                        device const float* hh1 [[buffer(12)]],
                        device const float* hr0 [[buffer(13)]],  // (P, H)
                        device const float* hr1 [[buffer(14)]],
+                       device const int* starts [[buffer(15)]],  // (T + 1,)
                        uint tid [[thread_position_in_threadgroup]],
                        uint group [[threadgroup_position_in_grid]],
                        uint threads [[threads_per_threadgroup]]) {
     threadgroup float4 shared[SHARED_QUADS];
     if (!begin_group(stamps, group, tid, threads)) return;
     const Sizes n = p.n;
-    const uint steps = p.last_step - p.first_step, rows = steps * n.B;
     const uint across = ceil_div(4 * n.slot_quads, MR_TILE_N);
-    const uint tile = p.range.first_group + group, tiles = ceil_div(rows, MR_TILE_M) * n.D * across;
+    const uint tile = p.range.first_group + group;
+    const uint tiles = ceil_div(p.rows, MR_TILE_M) * n.D * across;
     if (tile >= tiles) {
         pack_weights(n, p.packing, true, tile - tiles, tid, hh0, hh1, hr0, hr1, packed);
     } else {
         const uint n0 = tile % across * MR_TILE_N, d = tile / across % n.D;
         const uint m0 = tile / across / n.D * MR_TILE_M;
-        View3 window = p.x;
-        window.offset = address_of(p.x, d == 0 ? p.first_step : n.T - p.last_step, 0, 0);
-        const Matrix inputs = strided_matrix(x, window, steps, n.B, n.I);
+        const Matrix inputs = window_of(p, x, starts, d);
         const Matrix weights = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, false);
         Sums sums = zero_sums();
-        multiply_tile<OVER_COLUMNS, OVER_COLUMNS>(sums, inputs, weights, m0, n0, 0, n.I, shared,
+        const uint rows = inputs.rows, depth = m0 < rows ? n.I : 0;
+        multiply_tile<OVER_COLUMNS, OVER_COLUMNS>(sums, inputs, weights, m0, n0, 0, depth, shared,
                                                   tid);
 
 #pragma unroll

@@ -84,7 +84,7 @@ def _products(
     summing: int,
     x_tiles: int,
 ) -> list[Dispatch]:
-    """One job for both kinds of group if a launch can take it. Else grad_x, of no rounds, apart."""
+    """One launch for the weights' sums and grad_x if it is short enough; else a dispatch each."""
     round_seconds = _round_seconds(hardware, gemm, spec, split)
     x_seconds = _x_seconds(hardware, gemm, spec, rows)
     rounds, jobs = range(split.rounds), []
@@ -134,7 +134,7 @@ def _tiles(gemm: Gemm, spec: LayerSpec) -> int:
 
 
 def _split(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> Split:
-    """It does not depend on which gradients are wanted, so neither do their bits."""
+    """The split ignores which gradients are wanted, so a gradient's bits do too."""
     longest = MAX_DEPTH if SHORT_SUMS in preferred() else _MAX_BLOCK
     to_fill = hardware.cores * 512 // gemm.tile.threads // _tiles(gemm, spec)
     to_balance = math.isqrt(rows // longest)  # as many splits as rounds is the most accurate

@@ -33,11 +33,12 @@ def forward(
 ) -> None:
     """For each window of steps, the input product and then the time loop."""
     spec, weights, x, initial, bounds = layer
-    T, B, _ = x.shape
-    length = T if saved else _window_length(spec, T, B)
-    loop, product = kernels.loop("forward", spec, T, B), kernels.inputs(spec, length * B)
+    T, B, tokens = layer.sizes()
+    length = T if saved else _window_length(spec, T, B, tokens)
+    most_rows = min(length * B, tokens)
+    loop, product = kernels.loop("forward", spec, T, B), kernels.inputs(spec, most_rows)
     padded = loop.padded_H, loop.padded_P
-    slots = saved or builder.scratch((length, B, sizes.slots_width(spec)), FLOAT32)
+    slots = saved or builder.scratch((most_rows, sizes.slots_width(spec)), FLOAT32)
     packed = builder.scratch((sizes.packed_size(spec, *padded),), FLOAT32)
     vectors = []
     if not loop.resident:
@@ -45,25 +46,24 @@ def forward(
 
     ih, hh, bias_ih, bias_hh, hr = _by_field(weights)
     all_weights = ih + bias_ih + bias_hh + hh + hr
-    layer_sizes = sizes.sizes_struct(spec, T, B, loop)
-    inputs_params = _view(x) + _offsets(*all_weights) + pack(loop.parts)
-    loop_start = layer_sizes + pack(loop.slices) + sizes.planes_struct(spec, T, B, bool(saved))
+    layer_sizes = sizes.sizes_struct(spec, T, B, tokens, loop)
+    inputs_params = _offsets(bounds.starts) + _view(x) + _offsets(*all_weights) + pack(loop.parts)
+    loop_start = layer_sizes + pack(loop.slices) + sizes.planes_struct(spec, tokens, bool(saved))
     loop_end = _boundaries(bounds) + _view(initial.h) + _view(initial.c) + _offsets(y, *final)
+    product_arrays = [x, slots, packed, *all_weights, bounds.starts]
     loop_arrays = [packed, slots, *bounds, *initial, y, *final, *vectors]
     loop_writes = [saved, y, *final, *vectors]
 
     for first in range(0, T, length):
         last = min(first + length, T)
-        rows, window = (last - first) * B, pack(first, last)
+        rows, window = min((last - first) * B, tokens), pack(first, last)
         groups = spec.directions * product.tiles(rows, sizes.slots_pitch(spec))
         if first == 0:
             groups += sizes.packing_groups(spec, loop, product.tile.threads)
         seconds = inputs_seconds(kernels.hardware, product, spec, rows)
         launches = dispatch(product.shader, range(groups), seconds)
-        params = layer_sizes + window + inputs_params
-        add(
-            builder, launches.with_params(params), [x, slots, packed, *all_weights], [slots, packed]
-        )
+        params = layer_sizes + window + pack(rows) + inputs_params
+        add(builder, launches.with_params(params), product_arrays, [slots, packed])
 
         trips = range(first, last)
         if not loop.resident:  # its trips are phases, of which the first takes in the state
@@ -83,10 +83,10 @@ def backward(
     wanted: LayerGradients,
 ) -> None:
     """Pack the weights, go back through time, and then take the products that do not recur."""
-    spec, (T, B, _) = layer.spec, layer.x.shape
+    spec, (T, B, tokens) = layer.spec, layer.sizes()
     loop = kernels.loop("backward", spec, T, B)
-    layer_sizes = sizes.sizes_struct(spec, T, B, loop)
-    planes = sizes.planes_struct(spec, T, B, training=True)
+    layer_sizes = sizes.sizes_struct(spec, T, B, tokens, loop)
+    planes = sizes.planes_struct(spec, tokens, training=True)
 
     _, hh, _, _, hr = _by_field(layer.weights)
     packed = builder.scratch((sizes.packed_size(spec, loop.padded_H, loop.padded_P),), FLOAT32)
@@ -100,14 +100,16 @@ def backward(
         running[index] = wanted.initial[index] or builder.scratch(
             (spec.directions, B, size), FLOAT32
         )
-    grads = builder.scratch((T, B, sizes.grads_width(spec, loop.padded_P)), FLOAT32)
-    incoming = [grad_y, *grad_final]
+    grads = builder.scratch((tokens, sizes.grads_width(spec, loop.padded_P)), FLOAT32)
+    incoming = [layer.by_step(grad_y), *grad_final]
     params = layer_sizes + pack(loop.slices) + planes + _boundaries(layer.bounds)
     params += b"".join(map(_view, incoming)) + _offsets(*running)
     trips = range(T if loop.resident else T * loops.phases(spec) + 1)
     arrays = [packed, saved, *layer.bounds, *incoming, *running, grads]
     add(builder, _loop_dispatch(spec, loop, trips).with_params(params), arrays, [*running, grads])
-    _products(builder, kernels, layer, layer_sizes + planes, saved, grads, wanted)
+    # The products take packed input as one row of all its tokens.
+    as_stored = sizes.sizes_struct(spec, layer.x.shape[0], layer.x.shape[1], tokens, loop)
+    _products(builder, kernels, layer, as_stored + planes, saved, grads, wanted)
 
 
 def _products(
@@ -120,7 +122,7 @@ def _products(
     wanted: LayerGradients,
 ) -> None:
     """The gradients of x and of the weights, from those of the slots."""
-    spec, x, lengths = layer.spec, layer.x, layer.bounds.lengths
+    spec, x, lengths = layer.spec, layer.x, None if layer.bounds.starts else layer.bounds.lengths
     rows, (ih, *_) = x.shape[0] * x.shape[1], _by_field(layer.weights)
     outputs = [array for direction in wanted.weights for array in direction]
     which = Wanted(bool(wanted.x and spec.input_size), tuple(map(bool, outputs)))
@@ -136,8 +138,9 @@ def _products(
         add(builder, launch, [partial, *outputs], outputs)
 
 
-def _window_length(spec: LayerSpec, T: int, B: int) -> int:
-    longest = max(1, sizes.MAX_WINDOW // (B * sizes.slots_width(spec)))
+def _window_length(spec: LayerSpec, T: int, B: int, tokens: int) -> int:
+    rows = sizes.MAX_WINDOW // sizes.slots_width(spec)
+    longest = T if tokens <= rows else max(1, rows // B)
     return ceil_div(T, max(ceil_div(T, longest), 2 if SHORT_LAUNCHES in preferred() else 1))
 
 
@@ -164,4 +167,4 @@ def _view(array: View | None, axes: int = 3) -> bytes:
 
 
 def _boundaries(bounds: Boundaries) -> bytes:
-    return _offsets(bounds.lengths) + _view(bounds.resets, axes=2)
+    return _offsets(bounds.lengths) + _view(bounds.resets, axes=2) + _offsets(bounds.starts)

@@ -44,19 +44,19 @@ def packing_groups(spec: LayerSpec, loop: Loop, threads: int) -> int:
     return D * ceil_div(packed_size(spec, loop.padded_H, loop.padded_P) // (16 * D), threads)
 
 
-def sizes_struct(spec: LayerSpec, T: int, B: int, loop: Loop) -> bytes:
+def sizes_struct(spec: LayerSpec, T: int, B: int, tokens: int, loop: Loop) -> bytes:
     layer = spec.input_size, spec.hidden_size, spec.output_size, spec.directions
-    cell = spec.cell.gates, spec.cell.split_gates, spec.cell.slots.bit_length() - 1
+    cell = spec.cell.gates, tokens, spec.cell.split_gates, spec.cell.slots.bit_length() - 1
     rest = slots_pitch(spec) // 4, int(spec.proj_size > 0), loop.padded_H, loop.padded_P
     return pack(T, B, *layer, *cell, *rest)
 
 
-def planes_struct(spec: LayerSpec, T: int, B: int, training: bool) -> bytes:
+def planes_struct(spec: LayerSpec, tokens: int, training: bool) -> bytes:
     if not training:
         return pack(ABSENT, ABSENT, ABSENT)
     c, h, _ = _plane_widths(spec)
     start = slots_width(spec)
-    return pack(T * B * start, T * B * (start + c), T * B * (start + c + h))
+    return pack(tokens * start, tokens * (start + c), tokens * (start + c + h))
 
 
 def _plane_widths(spec: LayerSpec) -> tuple[int, int, int]:

@@ -24,10 +24,13 @@ class Case(NamedTuple):
     cell: str = "lstm"
     proj_size: int = 0
     dtype: str = "float32"
+    one_long_row: bool = False  # whether all rows but the first have the shortest length instead
 
     def lengths(self) -> NDArray[np.int64] | None:
         if not self.shortest:
             return None
+        if self.one_long_row:
+            return np.array([self.T] + [self.shortest] * (self.B - 1), np.int64)
         return np.linspace(self.T, self.shortest, self.B).round().astype(np.int64)
 
     def network(self) -> NetworkSpec:
@@ -71,6 +74,8 @@ OTHER_SIZES = (
     Case("odd-large", 37, 19, 131, 203, layers=2, directions=2),
 )
 TENFOLD = (FORECAST._replace(name="tenfold-T", T=3650), FORECAST._replace(name="tenfold-B", B=640))
+UNEVEN = Case("uneven", 2000, 128, 16, 128, shortest=20, one_long_row=True)
+EVEN = Case("even", 20, 227, 16, 128)  # a dense batch of as many tokens
 CLASSIFIER = Case("classifier", 48, 32, 32, 64, directions=2)
 ROLLOUT = Case("rollout", 128, 8, 128, 128)
 

@@ -112,6 +112,7 @@ _ON_CPU = {
     "inference": (_MR_TO_BEST, _MR_TO_TORCH, _MT_TO_TORCH),
     "training": (_MT_TO_TORCH, _MR_TO_TORCH),
 }
+_PACKED = {"cpu": (_MT_TO_TORCH,), "cuda": _CUDA[:1], **dict.fromkeys(METALS, _METAL[2:])}
 _OVERSUBSCRIBED_CASES = (cases.TINY, cases.FORECAST, cases.SPEAKER, cases.TAGGER, cases.LM)
 
 COMPARISONS = (
@@ -130,6 +131,11 @@ COMPARISONS = (
     Comparison("sizes", "cpu", "inference", "Other sizes", cases.OTHER_SIZES, (_MR_TO_BEST,)),
     Comparison("sizes", "cpu", "training", "Other sizes", cases.OTHER_SIZES, (_MT_TO_TORCH,)),
     Comparison("cells", "cpu", "training", "Other cells", cases.OTHER_CELLS, (_MT_TO_TORCH,)),
+    *(
+        Comparison("packed", device, task, "One long row", (cases.UNEVEN,), ratios)
+        for device, ratios in _PACKED.items()
+        for task in TASKS
+    ),
     Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
     Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
     *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
@@ -143,6 +149,7 @@ COMPARISONS = (
 SUITES = {
     "shapes": ("cpu", "cuda", *METALS, *EMULATED),
     "memory": ("cpu", "cuda", *METALS),
+    "packed": ("cpu", "cuda", *METALS),
     "sizes": ("cpu",),
     "cells": ("cpu",),
     "models": ("cpu",),
@@ -162,6 +169,12 @@ MEMORY_LIBRARIES: dict[str, dict[Task, tuple[Library, ...]]] = {
 CASES = {case.name: case for comparison in COMPARISONS for case in comparison.cases}
 CASES |= {case.name: case for case in cases.TENFOLD}
 LIBRARY_NAMES = list(dict.fromkeys(lib.name for c in COMPARISONS for lib in c.libraries))
+
+
+def packed_libraries(device: str) -> tuple[Library, Library]:
+    """Our torch module, and torch's own."""
+    [ratio] = _PACKED[device]
+    return ratio.ours, ratio.peers[0]
 
 
 def memory_cases(device: str) -> tuple[Case, ...]:

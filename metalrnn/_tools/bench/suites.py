@@ -74,6 +74,11 @@ def _task_measurements(selection: Selection, suite: str, task: Task) -> Iterator
                 yield Measurement(
                     suite, f"Peak memory, {task}", functools.partial(peak_memory, workloads)
                 )
+    elif suite == "packed":
+        libraries = plan.packed_libraries(device)
+        if workloads := selection.workloads(libraries, cases.UNEVEN, task):
+            title = f"Peak memory of one long row, {task}"
+            yield Measurement(suite, title, functools.partial(packed_memory, workloads))
     elif suite == "scaling":
         yield Measurement(
             suite, f"Ten times the work, {task}", functools.partial(scaling, device, task)
@@ -110,6 +115,18 @@ def peak_memory(workloads: list[Workload], meter: Meter) -> dict[str, Row]:
             floats = peak / 4 / (case.T * case.B * case.H)
             row[f"{workload.library.name}, floats a unit"] = Figure(floats, "number")
     return {case.name: row}
+
+
+def packed_memory(workloads: list[Workload], meter: Meter) -> dict[str, Row]:
+    """Each library's peak on packed input, and that over its peak on as many dense tokens."""
+    dense = [workload._replace(case=cases.EVEN) for workload in workloads]
+    peaks, dense_peaks, row = meter.peak_bytes(workloads), meter.peak_bytes(dense), {}
+    for packed, even in zip(workloads, dense, strict=True):
+        if packed in peaks and dense_peaks.get(even):
+            name = packed.library.name
+            row[name] = Figure(peaks[packed], "bytes")
+            row[f"{name} / its dense"] = Figure(peaks[packed] / dense_peaks[even], "factor")
+    return {cases.UNEVEN.name: row}
 
 
 def scaling(device: str, task: Task, meter: Meter) -> dict[str, Row]:

@@ -160,7 +160,7 @@ def _recurrent(
 def _network(case: Case) -> nn.Module:
     warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
     options: dict[str, Any] = {"proj_size": case.proj_size} if case.proj_size else {}
-    kind: type[nn.RNNBase] = getattr(nn, case.cell.upper())
+    kind: Callable[..., nn.Module] = getattr(nn, case.cell.upper())
     rnn = kind(case.I, case.H, case.layers, bidirectional=case.directions == 2, **options)
     rnn.to(getattr(torch, case.dtype))
     rnn.load_state_dict({name: torch.from_numpy(w) for name, w in data(case).weights.items()})

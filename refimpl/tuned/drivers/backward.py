@@ -33,6 +33,8 @@ from metalrnn.refimpl.tuned.drivers.shard import (
     local_state,
     read_rows,
     saved_block,
+    stored_rows,
+    tokens_before,
     weight_address,
     write_rows,
     zero,
@@ -123,8 +125,8 @@ def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
         if index >= low:
             x, grad_y = _inputs(me, job.ih, me.chunk_row), _grads(me, job.hr, me.chunk_row)
             if needs_x:
-                read_rows(job, me, x, job.x, (me.t, 0), (0, me.live), job.ih.depth)
-            read_rows(job, me, grad_y, job.y, (me.t, me.direction * job.P), (0, me.live), job.P)
+                read_rows(job, me, x, job.x, (me.plane, 0), (0, me.live), job.ih.depth)
+            read_rows(job, me, grad_y, job.y, (me.plane, me.direction * job.P), (0, me.live), job.P)
             if needs_h:
                 _recover_h(job, me)
         me.chunk_row += me.live
@@ -137,9 +139,10 @@ def _recover_h(job: Job, me: Worker) -> None:
     before = me.t - 1 + 2 * me.direction
     carried = min(me.live, live_rows(job, me, before)) if me.step else 0
     if job.projected:
-        copy(job, h, saved_block(job, me, before, job.H), carried, job.P)
+        if carried:
+            copy(job, h, saved_block(job, me, before, job.H), carried, job.P)
         _recover_output(job, me, me.t, _inputs(me, job.hr, me.chunk_row), me.live)
-    else:
+    elif carried:
         _recover_output(job, me, before, h, carried)
     read_rows(job, me, h, job.h0, (me.direction, 0), (carried, me.live), job.P)
     zero_reset_rows(job, me, me.t, h, me.live, job.P)
@@ -212,7 +215,7 @@ def _saved_ahead(job: Job, me: Worker, unit: int, units: int) -> Region:
     return (
         address,
         me.live * row,
-        job.B * job.saved_values * job.vector_bytes,
+        (tokens_before(job, t + 1) - tokens_before(job, t)) * job.saved_values * job.vector_bytes,
         vectors_in(job, units),
     )
 
@@ -309,6 +312,8 @@ def _input_gradient(job: Job, me: Worker, task: int, steps: Span, rows: int) -> 
     grad_x = job.reverse_grad_x if me.direction else job.grad_x
     for step in range(steps[1] - 1, steps[0] - 1, -1):
         go_to(job, me, step)
-        write_rows(job, me, out, grad_x, (me.t, column), (0, me.live), columns)
-        write_rows(job, me, (0, 0), grad_x, (me.t, column), (me.live, me.rows), columns)
+        write_rows(job, me, out, grad_x, (me.plane, column), (0, me.live), columns)
+        write_rows(
+            job, me, (0, 0), grad_x, (me.plane, column), (me.live, stored_rows(job, me)), columns
+        )
         out = (out[0] + me.live * out[1], out[1])

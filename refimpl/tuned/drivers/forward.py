@@ -35,6 +35,7 @@ from metalrnn.refimpl.tuned.drivers.shard import (
     local_state,
     read_rows,
     saved_block,
+    stored_rows,
     weight_address,
     write_rows,
     zero,
@@ -131,10 +132,10 @@ def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
     for index in range(high):
         go_to(job, me, first + index)
         if index >= low:
-            read_rows(job, me, (x, row), job.x, (me.t, 0), (0, me.live), job.ih.depth)
-            start = (me.t, me.direction * job.P)
-            write_rows(job, me, (0, 0), job.y, start, (me.live, me.rows), job.P)
-            if job.saved and me.live < me.rows:
+            read_rows(job, me, (x, row), job.x, (me.plane, 0), (0, me.live), job.ih.depth)
+            start = (me.plane, me.direction * job.P)
+            write_rows(job, me, (0, 0), job.y, start, (me.live, stored_rows(job, me)), job.P)
+            if job.saved and me.live < stored_rows(job, me):
                 _zero_saved_padding(job, me)
         x += me.live * row
 
@@ -216,7 +217,7 @@ def _update_blocks(job: Job, me: Worker) -> None:
     low, high = me.low, me.high
     size, first = job.itemsize, low * job.vector_size
     h = (_h(job, me, me.step + 1), job.h_row)
-    y = job.y.address + me.t * job.y.plane + me.direction * job.P * size
+    y = job.y.address + me.plane * job.y.plane + me.direction * job.P * size
     if job.projected:
         h = (me.shard + job.hr.inputs, job.hr.inputs_row)
     order = (job.y.row, job.order + 8 * me.first_rank, 8 * me.rank_step)
@@ -262,7 +263,7 @@ def _project(job: Job, me: Worker, panel: int) -> None:
     h = (_h(job, me, me.step + 1) + unit * job.itemsize, job.h_row)
     output = (me.shard + job.hr.inputs, job.hr.inputs_row)
     _apply(job, me, job.hr, panel, h, output, me.live, NOTHING)
-    write_rows(job, me, h, job.y, (me.t, me.direction * job.P + unit), (0, me.live), width)
+    write_rows(job, me, h, job.y, (me.plane, me.direction * job.P + unit), (0, me.live), width)
     if job.saved:
         saved, saved_row = saved_block(job, me, me.t, job.H)
         copy(job, (saved + unit * job.itemsize, saved_row), h, me.live, width)

@@ -113,10 +113,10 @@ class Job:
     groups: int = 0  # of the panels of W_hh, which a step takes in turn
     group_size: int = 0  # in panels; the last may have fewer
     step_tasks: int = 0  # in each group
-    paired: int = 0  # whether each shard has one row, and takes W_hh as in `_paired.py`
+    paired: int = 0  # whether each shard has one row, and takes W_hh as in `paired.py`
 
     # From the start of the job.
-    counter: int = 0  # numbers the workers, or the tasks of a stage that has no shards
+    counter: int = 0  # numbers the workers, or the tasks of a driver that has no shards
     queues: int = 0
     queue_bytes: int = 0
     worker_records: int = 0  # each is followed by the worker's tile and panel
@@ -148,6 +148,7 @@ class Job:
     packed: int = 0  # of the packed weights
     order: int = 0  # (B,) int64: the row that has each rank
     lengths: int = 0  # (B,) int64, by rank
+    starts: int = 0  # (T + 1,) int32, if the input is packed: see `Boundaries`
     saved: int = 0
     resets: Array = field(default_factory=Array)
     x: Array = field(default_factory=Array)
@@ -191,6 +192,7 @@ class Worker:
     # Its step.
     step: int  # counted in the shard's own direction
     t: int
+    plane: int  # its index in x, y and their gradients: t, or in packed input its first token
     live: int  # the rows that take it
     chunk_row: int  # where they start in the chunk
     groups_done: int

@@ -2,7 +2,7 @@
 
 from metalrnn.refimpl.tuned.drivers.job import JOB_BYTES, Array, Job, Worker
 from metalrnn.refimpl.tuned.jit import helper
-from metalrnn.refimpl.tuned.native import call, load, load_byte
+from metalrnn.refimpl.tuned.native import call, load, load_byte, load_int32
 
 # A matrix's address, and the bytes from one row to the next.
 Rows = tuple[int, int]
@@ -38,10 +38,23 @@ def live_rows(job: Job, me: Worker, t: int) -> int:
 
 
 @helper
+def tokens_before(job: Job, t: int) -> int:
+    """The rows that a (T, B, size) array has before time t."""
+    return load_int32(job.starts + 4 * t) if job.starts else t * job.B
+
+
+@helper
+def stored_rows(job: Job, me: Worker) -> int:
+    """How many of the shard's rows the arrays hold at its step. Those past `live` are padding."""
+    return me.live if job.starts else me.rows
+
+
+@helper
 def go_to(job: Job, me: Worker, step: int) -> None:
     me.step = step
     me.t = job.T - 1 - step if me.direction else step
     me.live = live_rows(job, me, me.t)
+    me.plane = tokens_before(job, me.t) if job.starts and 0 <= me.t < job.T else me.t
 
 
 @helper
@@ -155,11 +168,14 @@ def saved_block(job: Job, me: Worker, t: int, unit: int) -> Rows:
     """The shard's rows of what step t keeps for the block of units that starts at `unit`.
 
     A step and direction keep (B, values, width) for each block in turn, by rank, and then the
-    projected h (B, P) if there is one, which is found at `unit` H.
+    projected h (B, P) if there is one, which is found at `unit` H. In packed input, B is the
+    step's own number of rows.
     """
     size = job.saved_values * min(job.vector_size, job.H - unit) if unit < job.H else job.P
     width = job.saved_values * job.H + job.projected * job.P
-    start = ((t * job.directions + me.direction) * width + job.saved_values * unit) * job.B
+    before = tokens_before(job, t)
+    start = before * job.directions * width
+    start += (me.direction * width + job.saved_values * unit) * (tokens_before(job, t + 1) - before)
     address = job.saved + (start + me.first_rank * size) * job.itemsize
     return address, me.rank_step * size * job.itemsize
 

@@ -10,7 +10,7 @@ from metalrnn.refimpl.tuned.drivers.job import BLAS, Job, Matrix, Worker, job_at
 from metalrnn.refimpl.tuned.drivers.pack import vectors_in
 from metalrnn.refimpl.tuned.drivers.product import multiply, multiply_by_blas, region
 from metalrnn.refimpl.tuned.drivers.schedule import next_number, next_task, share
-from metalrnn.refimpl.tuned.drivers.shard import copy, gradient_address
+from metalrnn.refimpl.tuned.drivers.shard import copy, gradient_address, tokens_before
 from metalrnn.refimpl.tuned.jit import helper
 from metalrnn.refimpl.tuned.native import call
 from metalrnn.refimpl.tuned.vector.matrix import PANEL_VECTORS, TILE_ROWS
@@ -139,7 +139,7 @@ def finish_gradients(address: int) -> None:
                 task = next_number(job)
             earlier += panels
 
-    count = job.T * job.B * job.ih.depth if job.reverse_grad_x.address else 0
+    count = tokens_before(job, job.T) * job.ih.depth if job.reverse_grad_x.address else 0
     while (task - earlier) * _ELEMENTS_A_TASK < count:
         first = (task - earlier) * _ELEMENTS_A_TASK
         out = job.grad_x.address + first * job.itemsize
