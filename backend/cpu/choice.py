@@ -14,20 +14,20 @@ from metalrnn.refimpl.tuned.drivers.forward import forward
 Method: TypeAlias = Literal["packed", "in_place", "blas"]
 Split: TypeAlias = Literal["serial", "rows", "units"]
 
-# The weights that one core is taken to keep near it. Elsewhere than on a Mac, a recent x86's L2.
+# The bytes of weights that one core can keep in its cache. Except on a Mac, a recent x86's L2.
 CACHE_BYTES = macos.cache_bytes_per_core() or 1 << 20
 FLOPS = 1e11  # of one core, in float32
 SERIAL_SECONDS = 30e-6  # less work than this does not pay for a second thread
 
 _NEAR_BYTES = (1 << 20) // 6  # weights that are so few that reading them costs little
 _PAIRED_STEPS = 4
-_FEWEST_GROUPS, _MOST_GROUPS = 3, 8  # more read fewer weights, but wait for the cell more often
+_FEWEST_GROUPS, _MOST_GROUPS = 3, 8  # more groups read fewer weights, but wait more for the cell
 _PART_BYTES = 128 << 10  # of a group's weights: enough for a thread to pay for meeting the others
-_FEW_ROWS = 6  # with fewer, a product takes as long: it waits for its weights
+_FEW_ROWS = 6  # a product of fewer rows is no quicker, since it waits for its weights
 _MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
-_IN_PLACE_TOKENS = 16  # with more, packing pays for itself; backward, with twice as many
+_IN_PLACE_TOKENS = 16  # packing pays for itself with more tokens; backward, with twice as many
 _CHUNK_TOKENS = 128
-_MOST_TURNS = 8  # each share has its own sums of the weights' gradients
+_MOST_TURNS = 8  # shares for a thread: each has its own sums of the weights' gradients
 _BLAS_TOKENS, _BLAS_WEIGHTS = 256, 1 << 16  # the smallest product that counts as large
 # Published float32 figures for the M1: its matrix unit gives one thread at least 600 GFLOP/s, and a
 # core's vector code peaks at 100. With more threads than this, only a timing can tell.
@@ -51,7 +51,7 @@ class Problem(NamedTuple):
 
 
 class Pairing(NamedTuple):
-    """How a shard of one row makes the weights of W_hh that it reads serve two steps."""
+    """How a shard of one row reads W_hh once for two steps: see drivers/paired.py."""
 
     groups: int  # at most
     parts: int  # of each group: the threads that a shard would have, given the cores
@@ -80,7 +80,7 @@ def ways() -> list[tuple[Method, Split]]:
 
 
 def weight_count(spec: LayerSpec, recurrent_only: bool = False) -> int:
-    """Of one direction."""
+    """The elements in one direction's weight matrices."""
     depth = spec.output_size + (0 if recurrent_only else spec.input_size)
     return (spec.cell.gates * depth + spec.proj_size) * spec.hidden_size
 
@@ -109,7 +109,7 @@ def choose(problem: Problem, threads: int, cores: int, preferred: frozenset[str]
     method, split = asked[0] if asked else (_method(problem, threads), usual)
     chunk_steps = _chunk_steps(problem, method, -(-B // shares))
     if split != usual:
-        # A small call then has the parts of a large one: uneven shares, and several chunks.
+        # A forced split gives a small call what a large one has: uneven shares, and several chunks.
         shares = min(B, 3) if split == "rows" else 1
         chunk_steps = min(chunk_steps, -(-problem.T // 3))
         threads = shard_workers = workers = {"serial": 1, "rows": 2, "units": 2 * spec.directions}[
@@ -126,7 +126,7 @@ def choose(problem: Problem, threads: int, cores: int, preferred: frozenset[str]
 
 
 def _pairing(problem: Problem, parts: int) -> Pairing | None:
-    """Threads meet after each group. Backward they then exchange a value for every gate."""
+    """None unless it pays. Threads meet after each group; backward, that costs twice as much."""
     size, groups = _recurrent_bytes(problem.spec), _MOST_GROUPS
     if parts > 1:
         groups = min(groups, size // (parts * _PART_BYTES * (1 + problem.backward)))
@@ -152,7 +152,7 @@ def _method(problem: Problem, threads: int) -> Method:
 
 
 def _shares(problem: Problem, threads: int) -> int:
-    """Shares of the rows never wait for each other, but each of them reads all the weights."""
+    """How many shares of the rows to make. They never wait, but each reads all the weights."""
     recurrent = _recurrent_bytes(problem.spec)
     fewest_rows = 64  # enough to hide the reading of weights that are far away
     if recurrent <= _NEAR_BYTES:
@@ -168,7 +168,7 @@ def _shares(problem: Problem, threads: int) -> int:
 
 
 def _chunk_steps(problem: Problem, method: Method, rows: int) -> int:
-    """Long enough to pay for a pass over the input weights, and short enough to stay in cache."""
+    """The steps in a chunk: enough to pay for reading W_ih, and few enough to stay in cache."""
     tokens = 1024 if method == "blas" else _CHUNK_TOKENS
     if problem.T * rows <= 2 * tokens:
         return problem.T  # one chunk needs no packed copy of W_ih, and no partial sums of gradients

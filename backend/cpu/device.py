@@ -123,7 +123,7 @@ class CpuDevice:
 
 def _run_in(scratch: Block, code: Executable, table: bytes, owners: object) -> None:
     def run(in_use: object = (scratch, owners)) -> None:
-        """It holds all that the kernels touch, even if an interrupted caller does not wait."""
+        """`in_use` keeps the kernels' memory alive, even if an interrupted caller has left."""
         code.run(code.address, table, len(table))
 
     scratch.bytes[:8] = bytes(8)  # `Table.cancelled`

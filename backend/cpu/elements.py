@@ -26,7 +26,7 @@ def in_bytes(array: NDArray[Any]) -> Layout:
 
 
 def walk(views: Sequence[Layout], codes: Sequence[int] = (0, 0, 0)) -> NDArray[np.int64]:
-    """The table that `refimpl._walk` describes. The arrays must outlive its use."""
+    """The table that refimpl/tuned/tensors/walk.py describes. The arrays must outlive its use."""
     shape = views[0].shape
     rows = [(0, 0, *shape), (0,) * (2 + len(shape))]
     rows += [(view.offset, code, *view.strides) for view, code in zip(views, codes, strict=False)]

@@ -30,13 +30,13 @@ _HEAD_WORDS = record_dtype(Job).fields["T"][1] // 8  # type: ignore[index]
 _METHODS = {"packed": PACKED, "in_place": IN_PLACE, "blas": BLAS}
 _PAGE = 4096  # separates threads' memory: a core fetches ahead as far as the end of a page
 _BLOCK_BYTES = 64 << 10  # of a panel. Shorter blocks cost more in starting and ending their tiles
-_TASK_ROWS = 48  # rows times blocks of units
-_PLAIN_CHUNKS = 64  # the most that are added one after another, if the call is short enough
+_TASK_ROWS = 48  # the size of a forward task: its rows times its blocks of units
+_PLAIN_CHUNKS = 64  # up to this many chunks, their gradients are added in one running sum
 
 
 class JobLayout(NamedTuple):
     kernel: str
-    head: bytes  # the `Job`, up to the fields that are a call's own
+    head: bytes  # the `Job`'s fields before `T`; the planner adds the rest
     counters: range  # the bytes of the workspace that each driver needs at zero
     workspace_bytes: int
     packed: int  # where in the workspace the packed weights go, unless they are prepacked
@@ -223,7 +223,7 @@ def _lay_out_backward(
         job.from_x = shard.take(tokens * job.from_x_row)
 
     for matrix in matrices:
-        columns = job.P if matrix is job.hr else matrix.gates * matrix.units  # hr's holds grad_y
+        columns = job.P if matrix is job.hr else matrix.gates * matrix.units  # W_hr's has grad_y
         matrix.inputs_row, matrix.grads_row = _row(job, matrix.depth + 1), _row(job, columns)
         matrix.inputs = shard.take(tokens * matrix.inputs_row)
         # Where the two products are only added, they have one gradient.

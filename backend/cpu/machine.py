@@ -29,7 +29,7 @@ _ZEROS = Block(PANEL_VECTORS * 64)
 _ZEROS.array[:] = 0
 _ONES: dict[int, NDArray[Any]] = {4: np.ones(1, np.float32), 8: np.ones(1, np.float64)}
 
-_kept: list[object] = []  # native code holds their addresses; racing threads may make two of one
+_kept: list[object] = []  # objects whose addresses native code holds; a race may add duplicates
 
 # As NumPy's wheels for Linux and for macOS name it, and as the plain libraries do.
 _ACCELERATE = "{}gemm$NEWLAPACK$ILP64"
@@ -47,7 +47,7 @@ def constants(dtype: DType) -> tuple[int, int]:
 
 @functools.cache
 def target(itemsize: int) -> Target:
-    """Routines for any target are right on every CPU. Those for its own are fast."""
+    """The target that suits this CPU. Routines for any other would be right too, but slower."""
     features = config.CPU_FEATURES
     if features is None:
         try:

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from metalrnn.backend.resources import memory
 from metalrnn.backend.resources.pool import Lease, Pool
 
-ALIGNED_BYTES = 1 << 16  # from here on, vectors that straddle cache lines cost more than aligning
-POOLED_BYTES = 1 << 20  # malloc is apt to give their pages back. Leases would slow smaller calls
+ALIGNED_BYTES = 1 << 16  # arrays this large are aligned: split cache lines would cost more
+# Results of this size or more are pooled, since malloc is apt to give their pages back to the
+# system. For smaller ones, a lease would cost more time than it saves.
+POOLED_BYTES = 1 << 20
 
 _ALIGNMENT = 128
 
@@ -22,7 +24,7 @@ def _public_address(array: NDArray[Any]) -> int:
 
 
 def _address_reader() -> Callable[[NDArray[Any]], int]:
-    """Reading an array's C struct is five times as quick. It is used only if it gives the same."""
+    """Reading an array's C struct is five times as quick as `ctypes.data`. A probe checks it."""
     word_at, offset = ctypes.c_size_t.from_address, object.__basicsize__
 
     def from_struct(array: NDArray[Any]) -> int:
@@ -57,7 +59,7 @@ pool = Pool(Block, lambda block: None, limit=min(memory.PHYSICAL_BYTES // 32, 1 
 
 
 def result_bytes(size: int) -> NDArray[np.uint8]:
-    """Aligned garbage that the caller may keep."""
+    """Aligned, uninitialised bytes for a result. The caller may keep them as long as it likes."""
     if not POOLED_BYTES <= size <= pool.limit:
         return _aligned_bytes(size)
     return np.asarray(_Owner(pool.take(size)))[:size]

@@ -18,7 +18,8 @@ from metalrnn.refimpl.tuned.tensors.positions import locate, nonzero
 
 Array: TypeAlias = NDArray[Any]
 
-_BLAS_DEPTH = 1024  # it may add this many terms in a row: equal float32 ones then lose up to 1e-5
+# The most terms of a sum that the BLAS is given. Adding so many equal float32s loses up to 1e-5.
+_BLAS_DEPTH = 1024
 
 
 def kernels() -> list[str]:
@@ -115,7 +116,7 @@ def _accumulate(
     shape = views[0].shape
     strides = totals.strides + (0,) * (len(shape) - totals.ndim)
     views = [Layout(shape, strides, address_of(totals)), *views]
-    # The runs go along the axis on which all the views together move least.
+    # The innermost loop takes the axis whose strides, summed over the views, are smallest.
     moves = np.abs([view.strides for view in views]).sum(axis=0)
     _, *views = merged([Layout(shape, tuple(moves.tolist()), 0), *views])
     if 0 not in shape:

@@ -34,7 +34,7 @@ def set_num_threads(n: int | None) -> None:
 
 
 def cores() -> int:
-    """How many this process may run on."""
+    """The number of cores that this process may run on."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(count or 1, MAX_THREADS)
 

@@ -1,12 +1,12 @@
 // Checks every memory access of a kernel. The calls come from the compiler's thread and undefined-
-// behaviour sanitizers, whose own libraries are never linked: the hooks at the end stand in.
+// behaviour sanitizers, whose own libraries are never linked: this file's hooks replace them.
 
 // A device buffer, as in memory.py.
 struct Memory {
     char* base;
     size_t size;
     bool* written;     // (size,), kept while any byte is unwritten
-    size_t unwritten;  // how many are
+    size_t unwritten;  // how many bytes are unwritten
 };
 
 namespace {

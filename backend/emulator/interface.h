@@ -35,7 +35,7 @@ uint emu_lane() __attribute__((const));
 Floats emu_shuffle(Floats value, uint lane, Site site);
 void emu_require_same(unsigned long a, unsigned long b, Site site);
 Floats emu_matrix_product(Floats a_and_b, float c0, float c1, Site site);
-bool emu_long_loop();  // always false
+bool emu_long_loop();  // lets the runtime pause or stop a long loop; always returns false
 unsigned short emu_to_half(float value) __attribute__((const));
 float emu_from_half(unsigned short bits) __attribute__((const));
 }

@@ -40,11 +40,11 @@ class Library:
         self._bytes = path.stat().st_size
 
     def address(self, name: str) -> int:
-        """Of a kernel's description, which `run` takes."""
+        """The address of a kernel's description, the `Kernel` of interface.h, which `run` takes."""
         return ctypes.addressof(ctypes.c_char.in_dll(self._library, f"emu_kernel_{name}"))
 
     def max_threads(self, name: str) -> int:
-        """The size of a kernel's threadgroups. Its limit follows a pointer in its description."""
+        """The size of a kernel's threadgroups, from the second field of its description."""
         limit = ctypes.c_uint.from_address(self.address(name) + ctypes.sizeof(ctypes.c_void_p))
         return limit.value // 32 * 32
 

@@ -1,6 +1,6 @@
 """A strict look-alike of what we use of PyObjC's `Metal` and `objc`, on the emulator.
 
-The GPU is as late as Metal allows it to be:
+The emulated GPU does its work as late as Metal allows:
 
 - A command buffer runs only after its commit, when the host waits for it or for a later one.
 - From the commit until then, a buffer that it may write reads as 0xFF bytes, which are NaNs.
@@ -71,7 +71,7 @@ def autorelease_pool() -> Iterator[None]:
 
 
 def selector(method: Method) -> Method:
-    """It takes no keywords, and needs an autorelease pool on its thread."""
+    """Marks a method of Metal's, which takes no keywords and needs an autorelease pool."""
 
     @functools.wraps(method)
     def checked(*arguments: Any) -> Any:

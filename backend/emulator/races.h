@@ -80,7 +80,7 @@ template <Space SPACE> ALWAYS_INLINE void note_read(Cell& cell) {
     }
 }
 
-// Whether other threads' reads at this time have checked and recorded all that this one would.
+// Whether this read can be skipped: others' reads at this time have checked and stamped as much.
 inline bool adds_nothing(const Cell& cell) {
     const bool by_my_lanes = (cell.read | 31) == (now | SEVERAL_LANES | thread_index | 31);
     return by_my_lanes || cell.read >= (now | SEVERAL_SIMD_GROUPS);

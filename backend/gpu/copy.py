@@ -30,7 +30,7 @@ def copy(runtime: Runtime, destination: View, source: View) -> None:
 
 
 def plan(destination: View, source: View, shared: bool) -> Grid:
-    """For views of one type, with some elements. `shared` says that they are of one buffer."""
+    """The grid that copies between non-empty views of one type. `shared`: both in one buffer."""
     return _plan(destination.layout, source.layout, source.dtype.itemsize, shared, preferred())
 
 
@@ -74,7 +74,7 @@ def _plan_tiles(to: Layout, source: Layout, width: int, shared: bool) -> Grid:
 
 
 def _in_pairs(view: Layout) -> Layout | None:
-    """The same bytes as aligned words of twice the width, if they are that."""
+    """The view as aligned words of twice the width, or None if its layout does not allow that."""
     *outer, inner = view.strides
     if inner != 1 or any(n % 2 for n in (view.shape[-1], view.offset, *outer)):
         return None

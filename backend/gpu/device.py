@@ -50,7 +50,7 @@ class GpuDevice(Runtime):
 
     def run(self, program: Program, bindings: Sequence[Buffer], owners: object) -> None:
         allocate, sizes = self.launcher.allocate, program.sizes
-        # The last None is that of `NO_BUFFER`.
+        # One more None stands at the end, where the index `NO_BUFFER` finds it.
         buffers = [*bindings, *[None] * (len(sizes) - len(bindings) + 1)]
         for command, (born, dead) in zip(program.commands, program.executable, strict=True):
             for number in born:
@@ -79,7 +79,7 @@ class GpuDevice(Runtime):
             self.check_array(shape, FLOAT32, what)
 
     def kernels(self) -> list[str]:
-        """Tuning may choose any variant but one that has failed its check."""
+        """Every variant that has not failed its check, since tuning may choose any of them."""
         return [s.name for s in catalog.variants() if not self.chooser.has_failed(s)]
 
     def _estimate_seconds(self, spec: LayerSpec, T: int, B: int, training: bool) -> float:

@@ -27,7 +27,10 @@ def single(shader: Shader, groups: int, params: bytes) -> Launches:
 
 
 class Dispatch(NamedTuple):
-    """Some groups of a kernel, over some trips of its outer loop. A range's step is a launch's."""
+    """Some groups of a kernel, over some trips of its outer loop.
+
+    The `step` of each range is how many groups, or trips, one launch takes.
+    """
 
     shader: Shader
     groups: range
@@ -50,7 +53,7 @@ class Dispatch(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Pieces:
-    """Made as they are needed, since a long call can have millions."""
+    """A dispatch's launches, made as they are needed, since a long call can have millions."""
 
     groups: range
     trips: range

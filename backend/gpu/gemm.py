@@ -123,7 +123,7 @@ def matmul_failure(runtime: Runtime, shader: Shader) -> str | None:
 def _plan(
     runtime: Runtime, batch: int, M: int, N: int, K: int, *_: object
 ) -> tuple[Dispatch, bytes]:
-    """The further arguments are all else that the choice of kernel depends on."""
+    """The unnamed arguments only key the cache: they are what else the choice depends on."""
 
     def seconds(gemm: Gemm, terms: int = K) -> float:
         return gemm.seconds(runtime.hardware, batch * gemm.tiles(M, N), terms)

@@ -69,7 +69,7 @@ class GpuOps:
         (code,) = type_codes([mask.dtype])
         view = pack_shape(layout) + pack_operand(mask, layout, code, None)
         arrays = (positions, total, counts, mask)
-        # The last group's count comes before no other's.
+        # A group needs only the counts of the groups before it, so the last group is not counted.
         for counting, count in ((True, groups - 1), (False, groups)):
             params = pack(size, counting) + view
             launch(runtime, _NONZERO, count, _NONZERO_WORK + groups, params, arrays)
@@ -136,7 +136,7 @@ class GpuOps:
         runtime, (count,) = self._runtime, positions.shape
         rows = merged([table[0].layout, values[0].layout])
         columns = rows[0].size
-        # Every part reads all the positions, so have no more than fill the GPU.
+        # Every part reads all the positions, so make only as many parts as will fill the GPU.
         room = min(table.shape[0], count, ceil_div(runtime.launcher.cores * THREADS, columns))
         parts = 2 ** int(math.log2(room))
         codes = type_codes((table.dtype, values.dtype), as_bits=not adds)

@@ -47,7 +47,7 @@ class Runtime:
         self._pipelines: dict[Shader, Pipeline] = {}
 
     def for_checks(self) -> Self:
-        """The same device, for checks of our own: their reads must not raise the user's errors."""
+        """A copy of the device for our own checks. Its reads leave the user's errors pending."""
         twin = copy.copy(self)
         twin.before_read = []
         return twin

@@ -13,9 +13,9 @@ from metalrnn.backend.ops import Operand, any_float, type_codes
 from metalrnn.backend.preference import SHORT_SUMS, preferred
 from metalrnn.shaders import Shader, variant
 
-# A thread adds up few terms while the GPU has room for more threads, and never more than many.
+# A thread adds up `_FEW_TERMS` until there are `_ENOUGH_THREADS`, and at most `_MANY_TERMS`.
 _FEW_TERMS, _MANY_TERMS, _ENOUGH_THREADS = 256, 4096, 2**16
-# Each matrix of a batch takes a whole tile of the GEMM, of a thousand results or more.
+# Many small matrices avoid the GEMM, where each would take a tile of a thousand results or more.
 _FEW_MATRICES, _SMALL_MATRIX = 64, 64
 _ONE = np.int8(1)
 

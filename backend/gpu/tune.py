@@ -1,4 +1,4 @@
-"""Times the variants on the device at hand, for `metalrnn tune`."""
+"""Times the variants on one GPU device, for `metalrnn tune`."""
 
 import functools
 import math

@@ -4,8 +4,9 @@ Python raises a signal's exception in the next bytecode that the main thread run
 if that belongs to a `__del__` or a weak reference's callback. This is the usual case, not a rare
 one: after a signal during `f(x) @ w`, the next thing to happen is that `f(x)` is dropped.
 
-A function cannot catch it, since it strikes before the first line. A generator can, because it is
-already inside its `try`. The interpreter is then asked to raise it again, outside the finaliser.
+A function cannot catch the exception, which strikes before its first line. A generator can, because
+it is already inside its `try`. The interpreter is then asked to raise the exception again, outside
+the finaliser.
 """
 
 import ctypes
@@ -36,7 +37,7 @@ def _guarded(
         except GeneratorExit:
             exiting()  # any call lets a waiting signal strike here, and not in the function
         finally:
-            # At exit the modules that it needs may be gone, and the system frees all anyway.
+            # At exit the function's modules may be gone, and the system frees everything anyway.
             if not exiting():
                 function(*arguments)
     except BaseException as error:
@@ -65,7 +66,7 @@ class _Raiser:
 
 
 def _c_function(name: str, *argument_types: Any) -> Any:
-    """With a prototype of our own, since other libraries share those of `ctypes.pythonapi`."""
+    """A C API function with its own prototype: other libraries share those of `pythonapi`."""
     return ctypes.PYFUNCTYPE(None, *argument_types)((name, ctypes.pythonapi))
 
 

@@ -1,13 +1,13 @@
 """Locks that a forked child finds free. The thread that held one does not exist there."""
 
 import contextlib
-import logging  # noqa: F401  Its own hook must run after ours: the threads that we wait for may log.
+import logging  # noqa: F401  Its fork hook must run after ours: threads that we wait for may log.
 import os
 import sys
 import threading
 from typing import Any, cast
 
-# A fork waits no longer for a lock, since another library's hook may have stopped its holder.
+# The longest that a fork waits for a lock: another library's hook may have stopped its holder.
 _PATIENCE_SECONDS = 60
 
 _all: list[Any] = []
@@ -40,12 +40,12 @@ def renewed() -> threading.RLock:
 
 
 def awaited() -> threading.RLock:
-    """One that a fork waits for, since its work cannot be left half done."""
+    """A reentrant lock that a fork waits for, for work that cannot be left half done."""
     _awaited.append(lock := renewed())
     return lock
 
 
-# For imports in functions. A child would wait for ever for a module that was half imported.
+# Held round imports inside functions. A child would wait for ever for a half-imported module.
 importing = awaited()
 
 
@@ -57,7 +57,7 @@ def _before_fork() -> None:
     # Numba's and LLVM's own locks are private. Without them, a fork does not wait for a compile.
     with contextlib.suppress(KeyError, AttributeError):
         held.enter_context(sys.modules["numba.core.compiler_lock"].global_compiler_lock)
-        held.enter_context(sys.modules["llvmlite.binding.ffi"].lib._lock)  # taken outside it too
+        held.enter_context(sys.modules["llvmlite.binding.ffi"].lib._lock)  # also taken alone
 
 
 def _in_parent() -> None:

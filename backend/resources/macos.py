@@ -48,7 +48,7 @@ def cache_bytes_per_core() -> int | None:
 
 @functools.cache
 def gpu_cores() -> int | None:
-    """Of an Apple GPU. Metal has no query for it, but the I/O Registry lists it."""
+    """An Apple GPU's number of cores. Metal has no query for it, but the I/O Registry lists it."""
     try:
         listing = subprocess.run(_IOREG, capture_output=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):

@@ -11,7 +11,7 @@ from metalrnn.backend.resources.finalisers import when_dropped
 Block = TypeVar("Block")
 
 _SMALLEST = 256
-_PAGE = 16384  # what an idle block counts for at least, which also bounds their number
+_PAGE = 16384  # an idle block counts as at least this many bytes, which bounds their number
 
 
 class Lease(Generic[Block]):
@@ -47,7 +47,7 @@ class Pool(Generic[Block]):
         return Lease(self, *self.acquire(nbytes))
 
     def acquire(self, nbytes: int) -> tuple[int, Block]:
-        """The same with its size, for a caller that calls `give_back` itself."""
+        """As `take`, but gives the size and the block, which the caller must `give_back`."""
         size = _size_class(nbytes)
         if size > self.limit:
             size = max(nbytes, 1)
@@ -69,7 +69,7 @@ class Pool(Generic[Block]):
         with self._lock:
             blocks = self._idle.setdefault(size, [])
             self._idle.move_to_end(size)
-            self.idle_bytes += cost  # before the call: Ctrl-C can strike as one returns
+            self.idle_bytes += cost  # before `append`, since Ctrl-C can strike as a call returns
             blocks.append(block)
             if self.idle_bytes > self.limit:
                 self.trim(self.limit)

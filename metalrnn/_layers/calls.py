@@ -47,18 +47,18 @@ class _Form(NamedTuple):
     operands: HostOperands
     axes: str
     x: tuple[Any, ...]  # shapes, as the caller sees them
-    results: list[tuple[Any, ...]]  # y's, and then the state's
+    results: list[tuple[Any, ...]]  # the shape of y, and then those of the state
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Tape:
-    """One `forward` call's own record, for `backward`. It holds memory until it is dropped."""
+    """What one `forward` call keeps for `backward`. It holds memory until it is dropped."""
 
     _caller: "Caller"
     _parameters: Parameters
     _form: _Form
     _dropout: float
-    _inputs: list[Array | None]  # private copies, up to the seed
+    _inputs: list[Array | None]  # private copies of x, h0, c0, lengths, resets and the seed
     _saved: list[Array]
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Carries a call's arrays to a device, and its results back in the kind that they came in."""
+"""Carries a call's arrays to a device, and its results back as NumPy arrays or as tensors."""
 
 import math
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ def floats(name: str, value: Any) -> Operand:
 
 
 def shaped(name: str, value: Operand, shape: Shape, axes: str) -> Operand:
-    """The argument, which must have this shape. Its bounded sizes become the shape's own."""
+    """The argument, which must have this shape. A tensor takes on the shape's `Dim`s."""
     if not isinstance(value, Tensor) and is_static(shape):
         _checks.shape(name, value.shape, shape, axes)
         return value
@@ -98,7 +98,7 @@ class HostOperands:
 
 
 class TensorOperands(HostOperands):
-    """Tensors out, and in place on the way in. Host data among the arguments joins them.
+    """Tensors are read in place, and the results are tensors. Host data goes to their device.
 
     Devices see each bounded axis at its bound, and the lengths tell them what is padding.
     """
@@ -131,7 +131,7 @@ class TensorOperands(HostOperands):
         return (None if lengths is None else creation.converted(lengths, _INT32)._array, resets)
 
     def _lengths(self, given: Any, T: Size, B: Size, batched: bool) -> Tensor | None:
-        """The steps of each row, and none for a row of padding."""
+        """The number of steps of each row, which is 0 for a row of padding. None if all have T."""
         if given is None:
             if is_static((T, B)):
                 return None

@@ -1,8 +1,9 @@
 """Strided tensors with bounded sizes, written once for all devices.
 
-A bounded axis has a `Dim` in the tensor's shape, and in its layout the room that it takes: at least
-the real size, and at most the bound. Kernels work on all the room. The padding holds arbitrary but
-initialised values, and is masked wherever it could reach a result.
+A bounded axis has a `Dim` in the tensor's shape. Its size in the layout is called its *room*, which
+is at least the real size and at most the bound. Kernels work on all the room. The elements past the
+real size are *padding*. They hold arbitrary but initialised values, and are masked wherever they
+could reach a result. A *shifted* view, such as `x[-1]`, has an offset that depends on a real size.
 """
 
 from metalrnn._tensor import (

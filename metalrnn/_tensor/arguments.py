@@ -17,7 +17,7 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class NumberOutOfRange(OverflowError, ValueError):
-    """NumPy raises the first for an integer that its type cannot hold, and we the second."""
+    """An integer does not fit its type. NumPy raises OverflowError, and our checks ValueError."""
 
 
 def integer(name: str, value: Any) -> int:
@@ -67,14 +67,14 @@ def dtype(value: Any) -> DType:
 
 
 def narrowed(wanted: DType, device: Device) -> DType:
-    """The type that stands in for one that nobody asked for by name: a GPU has no float64."""
+    """An inferred type as the device can hold it: float64 becomes float32 on a GPU."""
     if wanted in device.dtypes:
         return wanted
     return FLOAT32 if wanted == FLOAT64 else dtype(wanted)
 
 
 def host_array(value: Any, wanted: DType | None = None) -> NDArray[Any]:
-    """Host data. Python's numbers are made as `wanted`, or else its floats as float32."""
+    """Host data as an array. Python's numbers become `wanted`; without it, floats are float32."""
     _checks.unmasked("an array", value)
     array = np.asarray(value)
     is_huge_integer = array.dtype == object and all(isinstance(n, int) for n in array.flat)

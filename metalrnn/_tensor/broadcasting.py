@@ -27,7 +27,7 @@ def frame_of(x: Tensor) -> Frame:
 
 
 def common(frames: Sequence[Frame]) -> Frame:
-    """The frame that all broadcast to. Of equal sizes it keeps a `Dim`, and the least room."""
+    """The frame that all broadcast to. Among equal sizes a `Dim` wins, and the least room does."""
     if all(_is_same(frames[0], frame) for frame in frames[1:]):
         return frames[0]
     ndim = max(len(frame.shape) for frame in frames)
@@ -56,7 +56,7 @@ def equal(first: Frame, second: Frame) -> Frame | None:
 
 
 def fitting(source: Frame, target: Frame) -> Frame:
-    """The target, with no more room than a source that broadcasts to it."""
+    """The target frame, cut down to the source's room. The source must broadcast to it."""
     new = len(target.shape) - len(source.shape)
     room = list(target.room)
     for axis, (size, extent) in enumerate(zip(*source, strict=True), new):
@@ -68,7 +68,7 @@ def fitting(source: Frame, target: Frame) -> Frame:
 
 
 def framed(x: Tensor, frame: Frame) -> Tensor:
-    """A view of x in a frame that one of the functions above has made from x's."""
+    """A view of x in a frame that `common`, `equal` or `fitting` has made from x's own frame."""
     if _is_same(frame_of(x), frame):
         return x
     new = len(frame.shape) - x.ndim

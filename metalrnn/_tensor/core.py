@@ -32,7 +32,7 @@ class Shift(NamedTuple):
 
 
 class Functions(NamedTuple):
-    """What the methods call. These all need the class, so `__init__.py` hands them in."""
+    """The functions that `Tensor` calls. Their modules import it, so `__init__.py` passes them."""
 
     is_operand: Callable[..., bool]
     apply: Callable[..., "Tensor"]
@@ -142,7 +142,7 @@ class Tensor:
 
     @property
     def _array(self) -> Array:
-        """All the room, as an array of the device. That of a shifted view is only for reading."""
+        """The device's array, padding included. That of a shifted view is a copy."""
         if self._shifts:
             return functions.resolved(self)._array
         if self._view is None:

@@ -105,7 +105,7 @@ def from_host(device: Device, data: Any, dtype: DType | None = None) -> Tensor:
 
 
 def on(device: Device, value: Any, dtype: DType | None = None) -> Tensor:
-    """A tensor of the device as it is, or host data sent there as `dtype`."""
+    """The value as a tensor on the device. Host data is sent as `dtype`; a tensor is unchanged."""
     if isinstance(value, Dim):
         value = value._size
     if not isinstance(value, Tensor):
@@ -115,7 +115,7 @@ def on(device: Device, value: Any, dtype: DType | None = None) -> Tensor:
 
 
 def together(values: Sequence[Any], weak: tuple[type, ...] = ()) -> list[Any]:
-    """Operands as tensors of their one device, but for the `weak` kinds, which stay as they are."""
+    """The operands as tensors on their common device. Those of a `weak` type stay as they are."""
     device = common_device(values)
     # Beside float64, a list of Python's floats must not be rounded to float32.
     wide = any(getattr(x, "dtype", None) is arguments.FLOAT64 for x in values)

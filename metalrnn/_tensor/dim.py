@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from metalrnn.backend.protocol import Device
 
-# A `Tensor`, whose class needs this one.
+# Stands for `Tensor`, which cannot be imported here because its module imports this one.
 _Tensor: TypeAlias = Any
 
 _serials = itertools.count()
@@ -33,11 +33,11 @@ class Dim:
     ) -> None:
         self._device = device
         self._bound = bound
-        self._compute = compute  # the real size, from those of the parents
+        self._compute = compute  # gives the real size from the parents' real sizes
         self._parents = parents
         self._computed: _Tensor | None = None
         self._serial = next(_serials)
-        # If it was made as a product: the static factor, and the bounded ones.
+        # For a `Dim` that is a product of sizes: its static factor, and its bounded factors.
         self._factors: tuple[int, tuple[Dim, ...]] | None = None
         self._flags: _Tensor | None = None  # (bound,): which places are real
 

@@ -43,7 +43,7 @@ def device_of(x: Tensor) -> tuple[int, int]:
 
 
 def export(x: Tensor, **options: Any) -> Any:
-    """A capsule of the real elements. A tensor elsewhere can only give a copy on the host."""
+    """A DLPack capsule of the real elements. A GPU tensor can only give a copy on the host."""
     if device_of(x) == _HOST:
         return x._pinned()._array.__dlpack__(**options)
     if options.get("dl_device") != _HOST or options.get("copy") is False:

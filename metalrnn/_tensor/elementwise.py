@@ -17,13 +17,13 @@ from metalrnn.backend.protocol import Device
 _COMPARISONS = ("less", "less_equal", "equal", "not_equal")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
 _ACTIVATIONS = ("sigmoid", "tanh", "sigmoid_backward", "tanh_backward")
-_WEAK = (Dim, *creation.SCALARS)  # these wait for the type of the result
+_WEAK = (Dim, *creation.SCALARS)  # operands that take on the type of the result
 
 Prepared = Tensor | np.generic
 
 
 def where(condition: Any, x1: Any, x2: Any) -> Tensor:
-    """x1 where the condition holds, and x2 elsewhere. What is not chosen does no harm."""
+    """x1 where the condition holds, and x2 elsewhere. A NaN that is not chosen stays out."""
     device = creation.common_device((condition, x1, x2))
     flags = creation.astype(creation.on(device, condition, BOOL), BOOL, copy=False)
     _, *choices = creation.together((flags, x1, x2), _WEAK)
@@ -76,7 +76,7 @@ def typed(operation: Operation, values: Sequence[Any]) -> tuple[DType, list[Prep
     """The type of the result, and the operands as tensors and NumPy scalars."""
     device, given = creation.common_device(values), creation.together(values, _WEAK)
     dtype = promoted(device, given)
-    if operation in _COMPARISONS:  # any integers compare, also with one that their type lacks
+    if operation in _COMPARISONS:  # in int64, since a scalar may not fit a tensor's integer type
         return BOOL, _prepared(given, dtype if dtype.kind == "f" else INT64)
     if operation in _BITWISE and dtype.kind == "f":
         raise TypeError(f"&, | and ^ take booleans or integers, got {dtype}")

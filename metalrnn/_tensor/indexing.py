@@ -21,13 +21,13 @@ class _Selection(NamedTuple):
     """An index with arrays in it, as rows of a table."""
 
     view: Tensor  # with the indexed axes first
-    indexed: int  # how many those are
-    positions: Tensor  # row-major over their room; -1 for no row
-    axis: int  # where the positions' axes go among the others
+    indexed: int  # the number of indexed axes
+    positions: Tensor  # row-major over the room of the indexed axes; -1 for no row
+    axis: int  # where the positions' axes go in the result
     in_range: list[Tensor]  # a () flag for each array of indices. Masks need none
 
     def frame(self) -> Frame:
-        """The result's."""
+        """The frame of the selected elements."""
         rest = frame_of(self.view).part(slice(self.indexed, None))
         before, after = rest.part(slice(self.axis)), rest.part(slice(self.axis, None))
         return before.then(frame_of(self.positions), after)
@@ -71,7 +71,7 @@ def put(x: Tensor, key: Any, value: Any, adds: bool) -> None:
     writes.require_writable(selection.view)
     selection, values = _with_values(selection, value)
     view, positions = selection.view, selection.positions
-    # One bad index voids them all, so that nothing is written.
+    # If one index is out of range, every position becomes -1, so that nothing is written.
     flags = [f for f in (*selection.in_range, padding.real(frame_of(positions))) if f is not None]
     positions = padding.flat(where(functools.reduce(operator.and_, flags), positions, -1))
     mode: Literal["distinct", "set", "add"] = (
@@ -133,8 +133,8 @@ def _width(item: Any) -> int:
 def _select(x: Tensor, items: tuple[Any, ...]) -> _Selection:
     creation.device_of((x, *items))
     basic: list[Any] = []  # the key, with whole slices for its arrays
-    axes: list[int] = []  # of the view that it gives: those that the arrays index
-    places: list[int] = []  # in the key: those of the arrays and the integers
+    axes: list[int] = []  # the axes of `x[basic]` that the arrays index
+    places: list[int] = []  # where the arrays and the integers stand in the key
     axis = first = 0
     for place, item in enumerate(items):
         if _is_array(item) or isinstance(item, int | np.integer):
@@ -175,7 +175,7 @@ def _rows(view: Tensor, arrays: list[Any], result_axis: int) -> _Selection:
 
 
 def _on_device(x: Tensor, indices: Any, size: Size) -> Tensor:
-    """Indices on the host can be refused at once."""
+    """Indices as an int64 tensor. Host indices past the bound are refused before they are sent."""
     if isinstance(indices, np.ndarray) and indices.size:
         for index in (int(indices.min()), int(indices.max())):
             if not -bound(size) <= index < bound(size):
@@ -196,7 +196,7 @@ def _masked(view: Tensor, axis: int, mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _compacted(mask: Tensor) -> Tensor:
-    """The row-major positions in the room of the real elements that are not zero."""
+    """The positions of the real elements that are not zero, counted row-major over the room."""
     device = mask._storage.device
     positions, found = device.ops.nonzero(padding.padded_with(0, mask)._array)
     size = creation.adopted(device, found, ())

@@ -73,14 +73,14 @@ def whole_storage(x: Tensor) -> Tensor:
 
 
 def with_room(x: Tensor, room: tuple[int, ...]) -> Tensor:
-    """All of x's room, padding too, under another static shape: a view if strides allow it."""
+    """All of x's elements, padding too, in another static shape: a view if strides allow it."""
     x = resolved(x)
     layout = x._layout.reshaped(room)
     return x.copy()._with(contiguous(room), room) if layout is None else x._with(layout, room)
 
 
 def to_bounds(x: Tensor, shape: Shape) -> Tensor:
-    """x under a shape of equal sizes, with all the room that its bounds allow."""
+    """x under a shape of equal real sizes, with each axis padded out to its bound."""
     room = tuple(map(bound, shape))
     if room == x._layout.shape:
         return x._with(x._layout, shape)

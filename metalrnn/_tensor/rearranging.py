@@ -1,4 +1,4 @@
-"""Functions that put elements in a new shape, and gather where strides cannot say it."""
+"""Functions that put elements in a new shape, and gather where no view can do that."""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def concat(arrays: Sequence[Any], axis: int | None = 0) -> Tensor:
     rows = views.moved(result, axis, 0)._array
     if isinstance(size, Dim):
         device.fill(rows, 0)
-    start: Any = 0  # on the device from the first bounded part on
+    start: Any = 0  # an int, which becomes a tensor after the first part of bounded size
     for part in parts:
         if isinstance(start, int):
             device.copy(rows[start : start + part._layout.shape[0]], part._array)
@@ -72,7 +72,7 @@ def _parts(arrays: Any) -> list[Tensor]:
 
 
 def _alike(parts: list[Tensor], axis: int) -> list[Tensor]:
-    """Views with that axis first, and one frame for the others."""
+    """Views of the parts with `axis` first, and with one common frame for their other axes."""
 
     def others(part: Tensor) -> Frame:
         return frame_of(part).part(slice(axis)).then(frame_of(part).part(slice(axis + 1, None)))
@@ -113,7 +113,7 @@ def reshape(x: Tensor, shape: Any, *, copy: bool | None = None) -> Tensor:
 
 
 def _completed(old: Shape, given: Shape) -> Shape:
-    """The shape with its -1 worked out, from the factors alone if they tell."""
+    """The shape with its -1 worked out. It reads real sizes only if the factors do not tell."""
     known = [size for size in given if not sizes.identical(size, -1)]
     if len(known) == len(given):
         return given
@@ -132,13 +132,13 @@ def _completed(old: Shape, given: Shape) -> Shape:
 
 
 def _runs(shape: Shape) -> list[slice]:
-    """The axes in runs that start at each `Dim`. In a run, the padding comes after all the rest."""
+    """The axes, cut into runs before each `Dim`. Flattened, a run has its padding at the end."""
     starts = [0, *(axis for axis, size in enumerate(shape) if isinstance(size, Dim)), len(shape)]
     return [slice(start, stop) for start, stop in zip(starts, starts[1:], strict=False)]
 
 
 def _matching_room(old: Frame, wanted: Shape) -> tuple[int, ...] | None:
-    """The room under which a shape of equally many elements has its padding in the same places."""
+    """A room for `wanted` that leaves the padding where it is in `old`. None if there is none."""
     room = list(map(bound, wanted))
     if is_static(wanted) or 0 in room:
         return tuple(room)
@@ -156,7 +156,7 @@ def _matching_room(old: Frame, wanted: Shape) -> tuple[int, ...] | None:
 
 
 def _repacked(x: Tensor, wanted: Shape) -> Tensor:
-    """Close up the real elements, and deal them out again."""
+    """Reshape by two gathers: the real elements into one axis, and that axis into `wanted`."""
     device, frame = x._storage.device, Frame(wanted, tuple(map(bound, wanted)))
     real = padding.real(frame_of(x))
     assert real is not None

@@ -19,7 +19,7 @@ Axis: TypeAlias = int | Sequence[int] | None
 def sum(
     x: Tensor, axis: Axis = None, *, dtype: DTypeLike | None = None, keepdims: bool = False
 ) -> Tensor:
-    """The sum over these axes, or all. Booleans and integers sum as int64; nothing sums to zero."""
+    """The sum over these axes, or all. Booleans and integers sum as int64. An empty sum is 0."""
     axes = arguments.axes(axis, creation.tensor(x).ndim)
     if dtype is not None:
         x = creation.astype(x, dtype, copy=False)
@@ -27,7 +27,7 @@ def sum(
 
 
 def mean(x: Tensor, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    """The mean over these axes, or all. That of nothing is NaN."""
+    """The mean over these axes, or all. The mean of no elements is NaN."""
     axes = arguments.axes(axis, creation.tensor(x).ndim)
     dtype = x.dtype if x.dtype.kind == "f" else arguments.narrowed(FLOAT64, x._storage.device)
     total = _summed(x, axes, np.result_type(dtype, FLOAT32), keepdims)  # float16 would overflow

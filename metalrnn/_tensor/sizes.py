@@ -24,7 +24,7 @@ def value(size: Size) -> Any:
 
 
 def factors(sizes: Iterable[Size]) -> tuple[int, tuple[Dim, ...]]:
-    """A product as a static factor, and bounded ones in a fixed order that are no products."""
+    """The product of some sizes as an int and `Dim`s, oldest first. No `Dim` is a product."""
     static = 1
     bounded: list[Dim] = []
     for size in sizes:

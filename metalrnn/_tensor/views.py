@@ -129,7 +129,7 @@ def _is_prefix(item: Any, size: Size | None) -> bool:
 
 
 def _on_bounded_axis(x: Tensor, axis: int, item: Any) -> tuple[Tensor, Any, Dim | None]:
-    """An item on a bounded axis as one on the room, with the view to apply it to and its size."""
+    """For an index on a bounded axis: a view, the index for its layout, and the axis's new size."""
     dim, layout = x._shape[axis], x._layout
     assert isinstance(dim, Dim)
     room, stride = layout.shape[axis], layout.strides[axis]
@@ -142,7 +142,7 @@ def _on_bounded_axis(x: Tensor, axis: int, item: Any) -> tuple[Tensor, Any, Dim 
     item = sizes.simplified(item, dim.bound)
     if item.step > 0 and (item.start or 0) >= 0:
         return x, item, sizes.sliced(dim, item)
-    # It starts from the real end, which only the device knows.
+    # The slice starts from the axis's real end, which only the device knows.
     shape, strides = list(layout.shape), list(layout.strides)
     shape[axis] = sizes.longest(item, room)
     strides[axis] *= item.step if shape[axis] > 1 else 1

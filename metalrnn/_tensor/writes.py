@@ -22,7 +22,7 @@ def assign(destination: Tensor, value: Any) -> None:
     source = as_source(destination, value, destination.ndim)
     frame = broadcasting.fitting(frame_of(source), frame_of(destination))
     destination = framed(destination, frame)
-    if _is_same_view(destination, source):  # as Python's last step of `t[view] += u` is
+    if _is_same_view(destination, source):  # Python ends `t[view] += u` with such an assignment
         return
     if is_plain(destination):
         device.copy(destination._array, framed(apart(source, destination), frame)._array)
@@ -59,7 +59,7 @@ def update(operation: Operation, destination: Tensor, value: Any) -> None:
 
 
 def replace(destination: Tensor, result: Tensor) -> None:
-    """Store the result of an in-place operation that cannot be done in place."""
+    """Finish an in-place operator, such as `@=`, whose result had to go to new memory first."""
     require_castable(result.dtype, destination.dtype)
     if broadcasting.equal(frame_of(destination), frame_of(result)) is None:
         problem = "the result does not fit in place"

@@ -14,7 +14,7 @@ from metalrnn.refimpl.golden.lstm import LSTM
 from metalrnn.refimpl.golden.network import Gradients, Run, State
 from metalrnn.refimpl.golden.rnn import RNN_RELU, RNN_TANH
 
-# Under the names that the backend's cells have.
+# The keys are the names of the same cells in backend/cells.py.
 CELLS = {"lstm": LSTM, "gru": GRU, "rnn_tanh": RNN_TANH, "rnn_relu": RNN_RELU}
 
 

@@ -10,7 +10,7 @@ from metalrnn.refimpl.tuned.vector.code import Vector
 
 
 def sigmoid(x: Vector) -> Vector:
-    """Exactly 0 where exp(-x) overflows. Anything more would let a huge input into a gradient."""
+    """Exactly 0 where exp(-x) overflows: a tiny gate times a huge input would spoil a gradient."""
     overflow = 88.7 if x.code.itemsize == 4 else 709.7  # where `power` is infinity
     power, fraction, slope = _exponential(_clamped(x, -overflow, 40), -1)
     return 1 / (power * (fraction * slope + 1) + 1)

@@ -32,7 +32,7 @@ class Equations(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """How many vectors each of those takes."""
+    """How many vectors a cell's equations have for the gates, the local state and `saved`."""
 
     gates: int
     local: int
@@ -60,7 +60,7 @@ def activate(
     rows: Int,
     width: Int,
 ) -> None:
-    """The first half of a step. Two short loops keep more rows in flight than one long one."""
+    """The first half of a step. In two short loops, the CPU overlaps more rows than in one."""
     part = width * code.itemsize
     for _ in code.whole_or_masked(width):
         with code.loop(rows) as r:
@@ -84,7 +84,7 @@ def advance(
     local: Int,  # (rows, parts, width), written unless 0
     local_row: Int,
     local_part: Int,
-    y: Int,  # (B, width), which unless 0 takes row r of h in its row order[r]
+    y: Int,  # (B, width), written unless 0: row r of h goes to its row order[r]
     y_row: Int,
     order: Int,  # (rows,) int64
     order_step: Int,

@@ -22,8 +22,8 @@ class Target(NamedTuple):
     itemsize: int
     vector_bytes: int
     tile_vectors: int  # the width of the widest matrix tile that stays in registers
-    # The terms that a tile adds between two tests of its loop. On x86 a core's other thread needs
-    # the issue slots. On Arm, LLVM would spill sums to start the later terms' loads early.
+    # The terms that a tile adds in one turn of its loop. On x86, unrolling leaves more issue slots
+    # to the core's other thread. On Arm, LLVM would spill sums to start later terms' loads early.
     unroll: int
 
     @property

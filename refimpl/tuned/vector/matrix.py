@@ -7,8 +7,8 @@ row are adjacent, unless their distance is passed too (`_step`).
 from metalrnn.refimpl.tuned.vector.code import Code, Int, Routine, Sum, Target, Vector
 
 TILE_ROWS = 6
-LOW_ROWS = 2  # with no more, a tile has the registers to span a panel
-PANEL_VECTORS = 4  # the width of a panel of packed weights. A forward panel has a vector a gate
+LOW_ROWS = 2  # a tile of up to this many rows has enough registers to span a whole panel
+PANEL_VECTORS = 4  # the width of a panel of packed weights; forward, a vector for each gate
 CACHE_LINE = 64
 _ROWS_AT_ONCE = 4  # of `dots`: hides the latency of an FMA, and reads the weights nearly in order
 
@@ -34,7 +34,7 @@ def tile(
     """out = addend + left @ right, with every sum of a tile in a register."""
     size, terms = code.vector_bytes, code.target.unroll
     turns = depth // terms
-    # Lower tiles have no load slot to spare.
+    # A tile of few rows is limited by its loads, so it does not prefetch.
     prefetches = max(vectors * size // CACHE_LINE, 1) if rows > TILE_ROWS // 2 else 0
     strip = code.target.tile_vectors
     columns = [right + right_strip * (v // strip) + v % strip * size for v in range(vectors)]
