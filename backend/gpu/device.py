@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from metalrnn.backend import events
 from metalrnn.backend.arrays import DTYPES, View
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.gpu import catalog, ops, pointwise
@@ -49,13 +50,15 @@ class GpuDevice(Runtime):
 
     def run(self, program: Program, bindings: Sequence[Buffer], owners: object) -> None:
         allocate, sizes = self.launcher.allocate, program.sizes
-        # The last None is that of `NO_BUFFER`.
+        # One more None stands at the end, where the index `NO_BUFFER` finds it.
         buffers = [*bindings, *[None] * (len(sizes) - len(bindings) + 1)]
         for command, (born, dead) in zip(program.commands, program.executable, strict=True):
             for number in born:
                 buffers[number] = allocate(sizes[number])
             launches, numbers = command.work
-            self.launch_each(launches.shader, launches.each, [buffers[n] for n in numbers])
+            self.launch_each(
+                launches.shader, launches.each, launches.seconds, [buffers[n] for n in numbers]
+            )
             for number in dead:
                 buffers[number] = None
 
@@ -76,11 +79,12 @@ class GpuDevice(Runtime):
             self.check_array(shape, FLOAT32, what)
 
     def kernels(self) -> list[str]:
-        """Tuning may choose any variant but one that has failed its check."""
+        """Every variant that has not failed its check, since tuning may choose any of them."""
         return [s.name for s in catalog.variants() if not self.chooser.has_failed(s)]
 
     def _estimate_seconds(self, spec: LayerSpec, T: int, B: int, training: bool) -> float:
         return choice.layer_seconds(self.hardware, spec, T, B, training)
 
     def _variant_failure(self, shader: Shader, cell: Cell) -> str | None:
-        return trial.failure(self.unprofiled(), shader, cell)
+        with events.uncounted():
+            return trial.failure(self.for_checks(), shader, cell)

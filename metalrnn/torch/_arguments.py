@@ -41,14 +41,15 @@ def run_packed(options: Options, packed: PackedSequence, hx: Any, weights: Input
         state_in_order = _rows(state, packed.sorted_indices)
         data, *final = _onnx.run_packed(options, packed, state_in_order, weights)
         return [data, *_rows(final, packed.unsorted_indices)]
-    padding = _packed.padding_of(packed)
-    x = padding.pad(packed.data)
+    x, lengths = _packed.as_input(packed)
+    if lengths is None:
+        options = options._replace(axes="TBF")
     if hx is not None:
-        check_shapes(options, x, *state)
+        check_shapes(options, (x, *state, lengths))
     seed = draw_seed(x) if options.dropout else None
-    inputs = x, *_rows(state, packed.sorted_indices), padding.lengths, None, seed, *weights
+    inputs = x, *_rows(state, packed.sorted_indices), lengths, None, seed, *weights
     y, *final = run(options, inputs)
-    return [padding.pack(y), *_rows(final, packed.unsorted_indices)]
+    return [y.flatten(0, -2), *_rows(final, packed.unsorted_indices)]
 
 
 def _rows(state: Inputs, order: Tensor | None) -> Inputs:

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.func import debug_unwrap
 
 from metalrnn.backend import cells
-from metalrnn.backend.axes import of_state, steps_and_rows
-from metalrnn.backend.program import FIRST_WEIGHT
+from metalrnn.backend.axes import PACKED, of_sequence, of_state, steps_and_rows
+from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
 
 # (x, h, c, lengths, resets, seed, *weights): flat, as autograd wants them. Those from h to seed
 # may be None. `seed` is a CPU scalar, given when there is dropout. Weights are in torch's order.
+# Packed input always has lengths: see `_packed.py`.
 Inputs: TypeAlias = Sequence[Any]
 
 
@@ -73,24 +74,25 @@ def weights_by_layer(options: Options, inputs: Inputs) -> list[list[dict[str, An
 
 
 def time_major(axes: str, tensor: Tensor) -> Tensor:
-    """A view of a tensor with these axes as (T, B, F)."""
+    """A view of a tensor with these axes as (T, B, F). Packed input becomes (tokens, 1, F)."""
     if axes == "BTF":
         return tensor.transpose(0, 1)
     tensor = tensor if "T" in axes else tensor.unsqueeze(0)
-    return tensor if "B" in axes else tensor.unsqueeze(1)
+    return tensor if "B" in of_sequence(axes) else tensor.unsqueeze(1)
 
 
 def _as_given(axes: str, tensor: Tensor) -> Tensor:
     """The reverse of `time_major`."""
     if axes == "BTF":
         return tensor.transpose(0, 1)
-    tensor = tensor if "B" in axes else tensor.select(1, 0)
+    tensor = tensor if "B" in of_sequence(axes) else tensor.select(1, 0)
     return tensor if "T" in axes else tensor.select(0, 0)
 
 
-def initial_state(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None) -> list[Tensor]:
-    """h and any c as (layers * directions, B, size), zeros if absent. x is time-major."""
-    shapes = state_shapes(options._replace(axes="TBF"), x.shape[1])
+def initial_state(options: Options, inputs: Inputs) -> list[Tensor]:
+    """h and any c as (layers * directions, B, size), zeros if absent."""
+    x, h, c = inputs[:LENGTHS]
+    shapes = state_shapes(options._replace(axes="TBF"), batch_size(options, inputs))
     return [
         x.new_zeros(shape) if part is None else time_major(of_state(options.axes), part)
         for part, shape in zip((h, c), shapes, strict=False)
@@ -108,9 +110,17 @@ def is_transformed(tensors: Iterable[Tensor | None]) -> bool:
     return any(t is not None and debug_unwrap(t, recurse=False) is not t for t in tensors)
 
 
-def check_shapes(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None) -> None:
-    if x.dim() != len(options.axes):
-        raise RuntimeError(f"input must have {len(options.axes)} dimensions, got {x.dim()}")
+def batch_size(options: Options, inputs: Inputs) -> Any:
+    if options.axes == PACKED:
+        return inputs[LENGTHS].shape[0]
+    return steps_and_rows(options.axes, inputs[0].shape)[1]
+
+
+def check_shapes(options: Options, inputs: Inputs) -> None:
+    """Those of x, h and c."""
+    x, h, c = inputs[:LENGTHS]
+    if x.dim() != (rank := len(of_sequence(options.axes))):
+        raise RuntimeError(f"input must have {rank} dimensions, got {x.dim()}")
     got, expected = x.shape[-1], options.input_size
     is_cell = "T" not in options.axes
     if got != expected:
@@ -119,7 +129,7 @@ def check_shapes(options: Options, x: Tensor, h: Tensor | None, c: Tensor | None
             if is_cell
             else f"input.size(-1) must be equal to input_size. Expected {expected}, got {got}"
         )
-    _, B = steps_and_rows(options.axes, x.shape)
+    B = batch_size(options, inputs)
     explain = _cell_state_error if is_cell else _state_error
     for index, (part, shape) in enumerate(zip((h, c), state_shapes(options, B), strict=False)):
         if part is not None and part.shape != shape:

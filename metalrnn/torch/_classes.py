@@ -70,7 +70,7 @@ def converted(cls: type, blank: Callable[[type], object]) -> type:
         return blank, (cls,), self.__getstate__()  # pickle cannot find a made class by name
 
     def extra_repr(self: Recurrent) -> str:  # the subclass's own may not call ours
-        return self._marked(super(made, self).extra_repr())  # type: ignore[misc]
+        return self._marked(cls.extra_repr(self))  # type: ignore[attr-defined]
 
     theirs = torch_class(cls)
     assert theirs is not None
@@ -91,7 +91,7 @@ def clashing_names(module: nn.Module) -> list[str]:
 
 def reaches_torchs_forward(cls: type) -> bool:
     """Whether each `forward` above torch's calls the next through `super()`, as ours needs."""
-    bases = cls.__mro__[: cls.__mro__.index(torch_class(cls))]  # type: ignore[arg-type]
+    bases = cls.__mro__[: cls.__mro__.index(torch_class(cls))]
     return all(
         any(map(_calls_super_forward, _code_reached(base, "forward", set())))
         for base in bases

@@ -3,10 +3,13 @@
 Only the derivatives that the kernels lack use it. Its dropout masks are the kernels'.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from metalrnn.backend.axes import PACKED
 from metalrnn.backend.dropout import threshold_and_scale
 from metalrnn.backend.program import FIRST_WEIGHT
 from metalrnn.torch import _cells
@@ -22,19 +25,21 @@ from metalrnn.torch._call import (
 _LOW_32 = 0xFFFFFFFF
 
 
+class _Steps(NamedTuple):
+    """Which rows take each step, and from which state."""
+
+    valid: Tensor | None = None  # (T, B, 1) booleans, false in the padding
+    resets: Tensor | None = None  # (T, B, 1) booleans
+    batch_sizes: list[int] | None = None  # of packed input: step t has that many of the first rows
+
+
 def run(options: Options, inputs: Inputs) -> list[Tensor]:
     """Those of y, h and c that the module has."""
-    x, h, c, lengths, resets, seed = inputs[:FIRST_WEIGHT]
+    x, _, _, lengths, resets, seed = inputs[:FIRST_WEIGHT]
     x = time_major(options.axes, x)
-    initial = initial_state(options, x, h, c)
-    valid = None  # like `resets` below, (T, B, 1) booleans
-    if lengths is not None:
-        steps = torch.arange(x.shape[0], device=x.device)
-        valid = steps[:, None, None] < lengths.to(x.device).reshape(-1, 1)
-        x = torch.where(valid, x, 0)  # the padding may hold NaN
-    if resets is not None:
-        resets = time_major(options.axes, resets.to(x.device).unsqueeze(-1))
-        resets = resets if valid is None else resets & valid
+    initial, steps = initial_state(options, inputs), _steps(options.axes, x, lengths, resets)
+    if steps.valid is not None:
+        x = torch.where(steps.valid, x, 0)  # the padding may hold NaN
 
     finals: list[list[Tensor]] = []
     for layer, directions in enumerate(weights_by_layer(options, inputs)):
@@ -43,11 +48,26 @@ def run(options: Options, inputs: Inputs) -> list[Tensor]:
         outputs = []
         for reverse, weights in enumerate(directions):
             state = [part[len(finals)] for part in initial]
-            y, final = _direction(options, weights, x, state, valid, resets, bool(reverse))
+            y, final = _direction(options, weights, x, state, steps, bool(reverse))
             outputs.append(y)
             finals.append(final)
         x = torch.cat(outputs, -1)
     return results_as_given(options, x, [torch.stack(p) for p in zip(*finals, strict=True)])
+
+
+def _steps(axes: str, x: Tensor, lengths: Tensor | None, resets: Tensor | None) -> _Steps:
+    valid = None
+    if lengths is not None and axes == PACKED:
+        lengths = lengths.cpu()
+        taken = torch.arange(int(lengths[0]), device="cpu")[:, None] < lengths
+        return _Steps(batch_sizes=[int(rows) for rows in taken.sum(1)])
+    if lengths is not None:
+        times = torch.arange(x.shape[0], device=x.device)
+        valid = times[:, None, None] < lengths.to(x.device).reshape(-1, 1)
+    if resets is not None:
+        resets = time_major(axes, resets.to(x.device).unsqueeze(-1))
+        resets = resets if valid is None else resets & valid
+    return _Steps(valid, resets)
 
 
 def _direction(
@@ -55,29 +75,33 @@ def _direction(
     weights: dict[str, Tensor],
     x: Tensor,
     state: list[Tensor],
-    valid: Tensor | None,
-    resets: Tensor | None,
+    steps: _Steps,
     reverse: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """One direction's output (T, B, P) and final state."""
-    step, T = _cells.BY_NAME[options.cell].step, x.shape[0]
-    from_x = linear(x, weights["weight_ih"], weights.get("bias_ih")).unbind()
-    outputs = []
+    """One direction's output, whose leading axes are those of x, and its final state."""
+    step, (valid, resets, batch_sizes) = _cells.BY_NAME[options.cell].step, steps
+    products = linear(x, weights["weight_ih"], weights.get("bias_ih"))
+    from_x = products.squeeze(1).split(batch_sizes) if batch_sizes else products.unbind()
+    T, outputs = len(from_x), []
     for t in reversed(range(T)) if reverse else range(T):
         cut = t + 1 if reverse else t  # a reset at t cuts between t - 1 and t
         if resets is not None and cut < T:
             state = [torch.where(resets[cut], 0, part) for part in state]
-        from_h = linear(state[0], weights["weight_hh"], weights.get("bias_hh"))
-        new = list(step(from_x[t], from_h, *state))
+        old = [part[: batch_sizes[t]] for part in state] if batch_sizes else state
+        from_h = linear(old[0], weights["weight_hh"], weights.get("bias_hh"))
+        new = list(step(from_x[t], from_h, *old))
         if options.proj_size:
             new[0] = linear(new[0], weights["weight_hr"])
-        if valid is not None:
-            new = [torch.where(valid[t], *pair) for pair in zip(new, state, strict=True)]
-        state = new
-        outputs.append(state[0])
+        outputs.append(new[0])
+        pairs = zip(new, state, strict=True)
+        if batch_sizes:
+            state = [torch.cat([part, before[len(part) :]]) for part, before in pairs]
+        else:
+            state = new if valid is None else [torch.where(valid[t], *pair) for pair in pairs]
     if not outputs:
         return x.new_zeros(0, *state[0].shape), state
-    y = torch.stack(outputs[::-1] if reverse else outputs)
+    outputs = outputs[::-1] if reverse else outputs
+    y = torch.cat(outputs).unsqueeze(1) if batch_sizes else torch.stack(outputs)
     return y if valid is None else torch.where(valid, y, 0), state
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.nn.utils.rnn import PackedSequence
 
+from metalrnn.backend.axes import PACKED
 from metalrnn.torch import _arguments, _autograd, _cells, _internals
 from metalrnn.torch._binders import check_backend
 from metalrnn.torch._call import Inputs, Options, is_transformed
@@ -154,7 +155,7 @@ def _dense(cell: str, x: Tensor, hx: Any, weights: Inputs, *settings: Any) -> Se
 def _packed(
     cell: str, data: Tensor, batch_sizes: Tensor, hx: Any, weights: Inputs, *settings: Any
 ) -> Sequence[Tensor]:
-    options = _options(cell, "TBF", weights, *settings)
+    options = _options(cell, PACKED, weights, *settings)
     return _arguments.run_packed(options, PackedSequence(data, batch_sizes), hx, weights)
 
 

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
+from metalrnn.backend.axes import PACKED
 from metalrnn.backend.spec import parameter_name
 from metalrnn.torch import _arguments, _internals
 from metalrnn.torch._binders import check_backend
@@ -34,7 +35,7 @@ class Recurrent(nn.Module):
         return _internals.attributes(self, names)
 
     def _as_leaf(self, input: Proxy, hx: Any, **keywords: Any) -> Any:
-        """`torch.fx` records a call of torch.nn's modules without looking inside. So with ours."""
+        """Make `torch.fx` record this module as one call, as it does torch.nn's."""
         tracer: Any = input.tracer
         return tracer.create_proxy(
             "call_module", tracer.path_of_module(self), (input, hx), keywords
@@ -104,9 +105,8 @@ class _Layers(Recurrent, nn.RNNBase):
         return results[0], (results[1], results[2]) if len(results) == 3 else results[1]
 
     def _forward_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
-        data, *final = _arguments.run_packed(
-            self._options("TBF"), packed, hx, self._layer_weights()
-        )
+        options, weights = self._options(PACKED), self._layer_weights()
+        data, *final = _arguments.run_packed(options, packed, hx, weights)
         return PackedSequence(data, *packed[1:]), tuple(final) if len(final) == 2 else final[0]
 
     def _options(self, axes: str) -> Options:

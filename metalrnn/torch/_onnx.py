@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import dropout
 from torch.nn.utils.rnn import PackedSequence
 
-from metalrnn.backend.program import FIRST_WEIGHT
+from metalrnn.backend.program import LENGTHS, RESETS, X
 from metalrnn.torch import _cells, _equations
 from metalrnn.torch._call import (
     Inputs,
@@ -25,18 +25,18 @@ from metalrnn.torch._call import (
 
 
 def is_exporting() -> bool:
-    is_traced = is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    is_traced = is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return bool(is_traced and torch.onnx.is_in_onnx_export())
 
 
 def run(options: Options, inputs: Inputs) -> list[Tensor]:
     """Those of y, h and c that the module has, as far as the exporter needs them."""
-    x, h, c, lengths, resets, _ = inputs[:FIRST_WEIGHT]
+    lengths, resets = inputs[LENGTHS], inputs[RESETS]
     _check(options, resets)
     if is_compiling():  # the older exporter would warn of each size that is compared
-        check_shapes(options, x, h, c)
-    x = time_major(options.axes, x)
-    initial, count = initial_state(options, x, h, c), options.directions
+        check_shapes(options, inputs)
+    x = time_major(options.axes, inputs[X])
+    initial, count = initial_state(options, inputs), options.directions
     if lengths is not None:
         lengths = lengths.reshape(-1).to(x.device, torch.int32)
 
@@ -67,7 +67,8 @@ def run_packed(
     data, batch_sizes = packed[:2]
     parts = list(state[: 2 if has_c(options) else 1])
     if parts[0] is None:
-        shape = options.num_layers * options.directions, batch_sizes[0], options.hidden_size
+        B: Any = batch_sizes[0]  # a tensor, so that the trace does not fix it
+        shape = options.num_layers * options.directions, B, options.hidden_size
         parts = [data.new_zeros(shape)] * len(parts)
     operator = getattr(torch, _cells.BY_NAME[options.cell].aten)
     settings = options.bias, options.num_layers, options.dropout, options.dropout > 0
@@ -106,7 +107,7 @@ def _weights(options: Options, directions: Sequence[dict[str, Tensor]]) -> list[
 def _operator(options: Options, *tensors: Any) -> Sequence[Tensor]:
     """(X, W, R, B, sequence_lens, *initial state) give (Y, *final state)."""
     if not is_compiling():
-        results: Sequence[Tensor] = _Traced.apply(options, *tensors)
+        results: Sequence[Tensor] = _Traced.apply(options, *tensors)  # type: ignore[no-untyped-call]
         return results
     if not hasattr(getattr(torch.onnx, "ops", None), "symbolic_multi_out"):
         raise NotImplementedError(

@@ -13,7 +13,7 @@ struct Weights {
     uint bands;  // how many bands of four rows are not all padding
 
     // The matrix without its padding has 4 * depth rows, and `width` quads of columns.
-    void load(device const float4* matrix, uint depth, uint width, uint tid) {
+    void load(device const float4* matrix, uint depth, uint width, uint tid) thread {
         own = matrix + tid;
         bands = tid / PARTS < width ? ceil_div(depth, PARTS) : 0;
 #pragma unroll
@@ -21,7 +21,7 @@ struct Weights {
     }
 
     // This thread's part of the sum at time t.
-    float4 times(threadgroup const float4* vector, uint t, uint tid) {
+    float4 times(threadgroup const float4* vector, uint t, uint tid) thread {
         float4 sum = float4(0.0f);
 #pragma unroll
         for (uint i = 0; i < KEPT_BANDS; i++) {
@@ -60,4 +60,15 @@ inline float own_sum(float4 part, uint j) {
     const float a = (upper ? part.z : part.x) + simd_shuffle_xor(upper ? part.x : part.z, pair);
     const float b = (upper ? part.w : part.y) + simd_shuffle_xor(upper ? part.y : part.w, pair);
     return unit_sum((odd ? b : a) + simd_shuffle_xor(odd ? a : b, unit));
+}
+
+// The steps of a launch at which a sequence is stored, counted in the direction `d`.
+struct Steps {
+    uint first, count;
+};
+
+inline Steps stored_steps(Sizes n, LaunchRange range, Sequence q, uint d) {
+    const uint first = max(range.first, d == 0 ? 0 : n.T - q.stored_end);
+    const uint last = min(range.last, d == 0 ? q.stored_end : n.T);
+    return Steps{first, max(first, last) - first};
 }

@@ -96,6 +96,15 @@ def test_batched_gradients_equal_the_kernels_with_nan_in_the_padding(kind, targe
     assert_tensors_close(got, [torch.stack(pair) for pair in zip(*each, strict=True)])
 
 
+def test_packed_input_keeps_its_dropout_mask(target):
+    lstm, draw = target.convert(nn.LSTM(I, H, 3, dropout=0.4)), Draw(home=target.home)
+    y = packed_call(lstm, draw)[0].data
+    leaves, grad = [*draw.leaves, *lstm.parameters()], draw.constant(*y.shape)
+    want = torch.autograd.grad(y, leaves, grad, retain_graph=True)
+    got = torch.autograd.grad(y, leaves, grad[None], is_grads_batched=True)
+    assert_tensors_close([batch[0] for batch in got], want)
+
+
 def test_a_third_derivative():
     def use(gru, draw):
         x = draw(T, B, I)

@@ -16,7 +16,8 @@ from metalrnn._tools.bench.runner import PreparedCall
 # Runs a module on x from a state, and returns y and the last state.
 Forward = Callable[[nn.Module, Any, Any], tuple[Any, Any]]
 
-_PLACES = {"cpu": "cpu", "emulator": "cpu", "cuda": "cuda", "metal": "mps"}
+_PLACES = {"cpu": "cpu", "emulator": "cpu", "emulator-direct": "cpu", "cuda": "cuda"}
+_PLACES |= {"metal": "mps", "metal-direct": "mps"}
 
 
 def module(case: Case, device: str, training: bool, ours: bool = False) -> PreparedCall:
@@ -159,7 +160,7 @@ def _recurrent(
 def _network(case: Case) -> nn.Module:
     warnings.filterwarnings("ignore", "LSTM with projections is not supported with oneDNN")
     options: dict[str, Any] = {"proj_size": case.proj_size} if case.proj_size else {}
-    kind: type[nn.RNNBase] = getattr(nn, case.cell.upper())
+    kind: Callable[..., nn.Module] = getattr(nn, case.cell.upper())
     rnn = kind(case.I, case.H, case.layers, bidirectional=case.directions == 2, **options)
     rnn.to(getattr(torch, case.dtype))
     rnn.load_state_dict({name: torch.from_numpy(w) for name, w in data(case).weights.items()})

@@ -99,7 +99,7 @@ def installed(rnn: Any) -> Callable[..., Any]:
     def forward(x: Any, state: Any) -> Any:
         with install(getattr(rnn, "backend", None)), warnings.catch_warnings():
             warnings.filterwarnings("error", "metalrnn.torch.install")  # torch's kernel ran
-            return theirs.forward(rnn, x, state)  # type: ignore[arg-type]
+            return theirs.forward(rnn, x, state)
 
     return forward
 
@@ -132,7 +132,8 @@ def indirect_gradients(mode: str, flat: Any, weights: list[Any]) -> Callable[...
                 found = (gradient for gradient in grad(j_u, u, grads))
             return tuple(next(found) if need else None for need in context.needs_input_grad)
 
-    return lambda *ts: Indirect.apply(*ts, *weights) if torch.is_grad_enabled() else flat(*ts)
+    apply: Callable[..., Any] = Indirect.apply
+    return lambda *ts: apply(*ts, *weights) if torch.is_grad_enabled() else flat(*ts)
 
 
 def traced(mode: str, flat: Any, example: list[Any], weights: list[Any]) -> Callable[..., Any]:

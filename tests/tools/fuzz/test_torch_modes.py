@@ -85,7 +85,7 @@ def test_every_mode_is_drawn_cold_and_warm_and_packed_for_the_drop_in_alone():
         calls = [call for number in range(count) for call in stream[number]]
         return {(call.torch_mode, call.warm, call.packed) for call in calls}
 
-    ours = drawn("metalrnn.torch:GRU", 250)
+    ours = drawn("metalrnn.torch:GRU", 400)
     for mode in TORCH_MODES:
         assert {warm for found, warm, _ in ours if found == mode} == {False, True}
         assert {packed for found, _, packed in ours if found == mode} == {False, True}
