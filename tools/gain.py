@@ -91,11 +91,11 @@ def ratios(work: Workload, training: bool, seconds: float) -> list[float]:
         with context(), torch.set_grad_enabled(training):
             for _ in range(2):  # the first call brings the weights into the cache
                 model.zero_grad()
-                start = time.perf_counter()
+                start = time.process_time()
                 result = work.call(model, x)
                 if training:
                     result.sum().backward()
-                elapsed = time.perf_counter() - start
+                elapsed = time.process_time() - start
         return elapsed
 
     timed(converted)  # compiles
@@ -112,7 +112,8 @@ def ratios(work: Workload, training: bool, seconds: float) -> list[float]:
 def main(seconds: float) -> None:
     """Print torch's time over ours: inference and training with convert, then with install."""
     torch.manual_seed(0)
-    click.echo(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    torch.set_num_threads(1)  # so that CPU time, which other programs disturb less, is a fair clock
+    click.echo(f"torch {torch.__version__}, one thread")
     for work in workloads():
         inference = ratios(work, False, seconds) if work.has_inference else [None, None]
         pairs = zip(inference, ratios(work, True, seconds), strict=True)

@@ -206,7 +206,7 @@ def test_torchs_own_kernels_are_never_called(kind):
     module = mt.convert(kind(I, H))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         floats(plain_call(module, Draw()))[0].sum().backward()
-    called = " ".join(event.key for event in profile.key_averages())
+    called = " ".join(e.key for e in profile.key_averages() if not e.key.startswith("metalrnn::"))
     assert "aten::sum" in called
     assert not any(word in called for word in ("lstm", "gru", "rnn", "mm", "linear", "sigmoid"))
 
