@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+MAX_SLOTS = 16  # a unit's slots must fit in the narrowest tile of the GPU's time loops
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cell:
@@ -28,6 +30,13 @@ class Cell:
     equations: Callable[[], Any]
     split_gates: int = 0
     reads_h: bool = False
+
+    def __post_init__(self) -> None:
+        if self.slots > MAX_SLOTS:
+            raise ValueError(
+                f"a cell's gates and split gates must add up to at most {MAX_SLOTS}, "
+                f"got {self.gates} and {self.split_gates}"
+            )
 
     def __repr__(self) -> str:
         return f"<Cell {self.name}>"

@@ -18,7 +18,7 @@ _cache: OrderedDict[tuple[object, ...], Program] = OrderedDict()
 
 
 def program_for(device: Device, *signature: Any) -> Program:
-    """The program of a `Signature`, which comes as its fields: making one takes a microsecond."""
+    """The program for a `Signature`'s fields. Building the tuple would cost a microsecond."""
     key = device, signature, preferred()
     program = _cache.get(key)
     if program is None or (program.settings is not None and program.settings != device.settings()):

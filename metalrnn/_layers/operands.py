@@ -83,7 +83,7 @@ class HostOperands:
             lengths = _checks.lengths(lengths, *steps_and_rows(axes, x), batched="B" in axes)
             lengths = self.device.borrow(lengths, lengths.dtype)
         if resets is not None:
-            resets = _checks.resets(resets, x[:-1])
+            resets = _checks.resets(resets, tuple(map(bound, x[:-1])))
             resets = self.device.upload(resets, resets.dtype)
         return lengths, resets
 

@@ -22,7 +22,7 @@ _CELL_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class DeviceWeights(NamedTuple):
-    """Weights on a device. The layouts and the bindings are theirs, and then the packed ones'."""
+    """Weights on a device. `layouts` and `bindings` cover `weights` and then `packed`."""
 
     weights: list[Array]
     packed: list[Array]
@@ -39,7 +39,7 @@ class Parameters:
         self._sent: dict[Device, DeviceWeights] = {}
 
     def on(self, device: Device) -> DeviceWeights:
-        """They are sent to a device, and packed there, on first use."""
+        """The weights on a device, sent and packed on first use."""
         if device not in self._sent:
             weights = [device.borrow(array, array.dtype) for array in self.arrays.values()]
             inputs = [*[None] * FIRST_WEIGHT, *weights]

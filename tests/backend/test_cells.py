@@ -1,5 +1,7 @@
 """A cell is a value: the time loops run any, whatever its gates, states and saved width."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -56,3 +58,8 @@ def test_a_made_up_cell_matches_its_own_loop(cell, T, B, H, device):
         assert set(names) <= {name for _, name in profile.kernels}
         for index, pair in enumerate(zip(results, by_autograd(sample), strict=True)):
             assert_close(*pair, name=f"{names[0]}: result {index}")
+
+
+def test_a_cell_with_more_slots_than_a_tile_holds_is_refused():
+    with pytest.raises(ValueError, match="at most 16, got 16 and 1"):
+        dataclasses.replace(WIDE, gates=16, split_gates=1)
