@@ -1,4 +1,4 @@
-"""What the PyTorch front end knows of each cell. No other file of it tells the cells apart."""
+"""What the PyTorch front end knows of each cell, besides its module's class."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
