@@ -18,7 +18,8 @@ def private_names():
     return [[argument.value for argument in arguments] for arguments in found]
 
 
-def pytest_configure(config):
+def pytest_load_initial_conftests():
+    """Before `conftest.py`, which imports `metalrnn.torch`."""
     assert "metalrnn.torch" not in sys.modules
     import_module = importlib.import_module
 

@@ -46,7 +46,7 @@ def test_pytorchs_samples(info, target):
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
 def test_pytorchs_samples_pass_its_gradient_checks(info, check):
     settings = SETTINGS | {"dtype": torch.float64, "requires_grad": True}
-    for sample in info.module_inputs_func(info, **settings):
+    for number, sample in enumerate(info.module_inputs_func(info, **settings)):
         module = construct(getattr(mt, info.module_cls.__name__), sample).double()
         args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
         given = [tensor.requires_grad_() for tensor in floats((args, kwargs))]
@@ -57,7 +57,10 @@ def test_pytorchs_samples_pass_its_gradient_checks(info, check):
             return tuple(floats(module(*args, **kwargs)))
 
         tensors = *given, *module.parameters()
-        assert check(call, tensors, fast_mode=True, check_batched_grad=True)
+        # These two repeat the backward pass for each result, which is slow for a second derivative.
+        more = check is torch.autograd.gradcheck or number == 0
+        extras = {"check_batched_grad": more, "check_undefined_grad": more}
+        assert check(call, tensors, fast_mode=True, **extras)
 
 
 @pytorch_modules

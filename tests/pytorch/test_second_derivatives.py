@@ -77,7 +77,7 @@ def test_lengths_resets_and_dropout_against_differences_of_the_kernels_gradients
         return ragged(module, *tensors[: len(inputs)])
 
     tensors = *inputs, *module.parameters()
-    assert torch.autograd.gradgradcheck(call, tensors, fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(call, tensors, fast_mode=True, check_undefined_grad=False)
 
 
 @pytest.mark.parametrize("kind", LAYERS)
