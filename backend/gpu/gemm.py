@@ -69,6 +69,7 @@ class Gemm(NamedTuple):
         return hardware.seconds(tiles, fmas, loaded) + panels * hardware.latency
 
 
+@functools.cache
 def kernels(entry: str) -> list[Gemm]:
     large = _LARGE_FOR_GRADIENTS if entry == "rnn_gradients" else _LARGE
     return [Gemm(_shader(entry, tile), tile) for tile in (*TILES, large)]

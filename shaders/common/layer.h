@@ -36,7 +36,7 @@ struct Sequence {
     uint b, d, length;
     uint resets_end;  // resets count at the times before this one
     uint stored_end;  // the arrays have a row for it at the times before this one
-    bool is_packed;
+    uint starts_end;  // the entries of `starts`; 0 unless the input is packed
     device const int* starts;
 };
 
@@ -45,7 +45,7 @@ inline Sequence sequence_of(Sizes n, Boundaries bounds, device const int* length
     const uint length = bounds.lengths < 0 ? n.T : clamp(lengths[bounds.lengths + b], 0, int(n.T));
     const bool is_packed = bounds.starts >= 0;
     return Sequence{b, d, length, bounds.resets.offset < 0 ? 0 : length, is_packed ? length : n.T,
-                    is_packed, starts + max(bounds.starts, 0)};
+                    is_packed ? n.T + 1 : 0, starts + max(bounds.starts, 0)};
 }
 
 inline uint time_of(Sizes n, uint d, uint step) { return d == 0 ? step : n.T - 1 - step; }
@@ -56,15 +56,24 @@ inline uint is_reset(Sequence q, Boundaries bounds, device const uchar* resets, 
     return t + q.d < q.resets_end ? resets[address_of(bounds.resets, t + q.d, q.b)] : 0;
 }
 
-// The rows that a (T, B, size) array has before time t.
+// Time t's entry in `starts`, or 0 if there is none. Like `is_reset`, it can be called steps early.
+inline uint start_of(Sequence q, uint t) { return t < q.starts_end ? q.starts[t] : 0; }
+
+// The rows that a (T, B, size) array has before time t, whose `start_of` is given.
+inline uint tokens_before(Sizes n, Sequence q, uint t, uint start) {
+    return start + t * (q.starts_end == 0 ? n.B : 0);
+}
+
 inline uint tokens_before(Sizes n, Sequence q, uint t) {
-    return q.is_packed ? uint(q.starts[t]) : t * n.B;
+    return tokens_before(n, q, t, start_of(q, t));
 }
 
 // The row of a (T, B, D, size) array, and that of a (D, B, size) state.
-inline uint step_row(Sizes n, Sequence q, uint t) {
-    return (tokens_before(n, q, t) + q.b) * n.D + q.d;
+inline uint step_row(Sizes n, Sequence q, uint t, uint start) {
+    return (tokens_before(n, q, t, start) + q.b) * n.D + q.d;
 }
+
+inline uint step_row(Sizes n, Sequence q, uint t) { return step_row(n, q, t, start_of(q, t)); }
 
 inline uint state_row(Sizes n, Sequence q) { return q.d * n.B + q.b; }
 

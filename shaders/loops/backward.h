@@ -16,6 +16,7 @@ struct Params {
 inline uint time_undone(Sizes n, uint d, uint done) { return time_of(n, 1 - d, done); }
 
 // Element k of the gradient of a step's output. A packed array has one stride for its first two axes.
-inline float grad_y_at(constant Params& p, device const float* grad_y, Sequence q, uint t, uint k) {
-    return or_zero(grad_y, p.grad_y, q.is_packed ? uint(q.starts[t]) : t, q.b, q.d * p.n.P + k);
+inline float grad_y_at(constant Params& p, device const float* grad_y, Sequence q, uint t,
+                       uint start, uint k) {
+    return or_zero(grad_y, p.grad_y, q.starts_end == 0 ? t : start, q.b, q.d * p.n.P + k);
 }

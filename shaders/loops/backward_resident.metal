@@ -8,16 +8,17 @@ struct Inputs {
     Slots gates;
     State entering;
     float grad_y;
-    uint reset;
+    uint reset, row;
 };
 
-inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint j, device const float* saved,
-                          device const float* grad_y, device const uchar* resets) {
-    const uint row = step_row(p.n, q, t);
+inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint start, uint j,
+                          device const float* saved, device const float* grad_y,
+                          device const uchar* resets) {
+    const uint row = step_row(p.n, q, t, start);
     return Inputs{((device const Slots*)saved)[slots_index(p.n, row, j)],
                   saved_state(p.n, p.saved, row * p.n.H + j, saved),
-                  grad_y_at(p, grad_y, q, t, j),
-                  is_reset(q, p.bounds, resets, t)};
+                  grad_y_at(p, grad_y, q, t, start, j),
+                  is_reset(q, p.bounds, resets, t), row};
 }
 
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
@@ -58,14 +59,18 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
     }
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
+    // Its `start`, which says where they are, is loaded as much earlier again.
     const Steps steps = stored_steps(n, p.range, q, 1 - q.d);
     uint t = time_undone(n, q.d, steps.first), left = steps.count;
     Inputs inputs[MR_AHEAD];
+    uint start[MR_AHEAD];
 #pragma unroll
     for (uint i = 0; i < MR_AHEAD; i++) {
-        inputs[i] = Inputs{zero_slots(), zero_state(), 0.0f, 0};
+        inputs[i] = Inputs{zero_slots(), zero_state(), 0.0f, 0, 0};
+        start[i] = start_of(q, t + (MR_AHEAD + i) * onward);
         if (owns && i < left) {
-            inputs[i] = load_inputs(p, q, t + i * onward, j, saved, grad_y, resets);
+            const uint later = t + i * onward;
+            inputs[i] = load_inputs(p, q, later, start_of(q, later), j, saved, grad_y, resets);
         }
     }
 
@@ -80,10 +85,12 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
                 grad_slots = cell_backward(inputs[i].gates, inputs[i].entering, grad);
             }
             if (leads) ((threadgroup Slots*)vectors[side])[j] = grad_slots;
-            if (owns) grads[slots_index(n, step_row(n, q, t), j)] = grad_slots;
+            if (owns) grads[slots_index(n, inputs[i].row, j)] = grad_slots;
             if (owns && left > MR_AHEAD) {
-                inputs[i] = load_inputs(p, q, t + MR_AHEAD * onward, j, saved, grad_y, resets);
+                const uint later = t + MR_AHEAD * onward;
+                inputs[i] = load_inputs(p, q, later, start[i], j, saved, grad_y, resets);
             }
+            start[i] = start_of(q, t + 2 * MR_AHEAD * onward);
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
             const float recurrent = own_sum(weights.times(vectors[side], t, tid), j);

@@ -29,7 +29,7 @@ inline void take_initial_state(constant Params& p, Arrays a, Tile tile, device c
         const uint row = tile.d * n.B + b;
         for (uint j = tile.slice * MR_THREADS + tid; j < n.H + 3; j += tile.slices * MR_THREADS) {
             if (j < n.H) {
-                const Sequence q = {b, tile.d, 0, 0, 0, false, nullptr};
+                const Sequence q = {b, tile.d, 0, 0, 0, 0, nullptr};
                 State state;
                 take_c(state, n, q, j, c0, p.c0);
                 store_c(state, n, q, j, a.c_n + p.c_n);

@@ -48,14 +48,16 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
     }
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
+    // Its `start`, which says where they are, is loaded as much earlier again.
     const Steps steps = stored_steps(n, p.range, q, q.d);
     const uint onward = q.d == 0 ? 1 : -1, origin = rows_before_window(p, q);
     uint t = time_of(n, q.d, steps.first), left = steps.count;
     Slots inputs[MR_AHEAD];
-    uint reset[MR_AHEAD], row[MR_AHEAD];
+    uint reset[MR_AHEAD], row[MR_AHEAD], start[MR_AHEAD];
 #pragma unroll
     for (uint i = 0; i < MR_AHEAD; i++) {
-        row[i] = i < left ? step_row(n, q, t + i * onward) : 0;
+        row[i] = step_row(n, q, t + i * onward);
+        start[i] = start_of(q, t + (MR_AHEAD + i) * onward);
         inputs[i] = owns && i < left ? slots[slots_index(n, row[i] - origin, j)] : zero_slots();
         reset[i] = is_reset(q, p.bounds, resets, t + i * onward);
     }
@@ -65,7 +67,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
         for (uint i = 0; i < MR_AHEAD; i++) {
             if (left == 0) break;
             const uint at = slots_index(n, row[i] - origin, j), unit = row[i] * n.H + j;
-            if (left > MR_AHEAD) row[i] = step_row(n, q, t + MR_AHEAD * onward);
+            row[i] = step_row(n, q, t + MR_AHEAD * onward, start[i]);
             if (reset[i]) state = zero_state();
             if (leads) ((threadgroup float*)vectors[side])[j] = state.h;
             threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -76,6 +78,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
             const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
             if (owns && left > MR_AHEAD) inputs[i] = slots[slots_index(n, row[i] - origin, j)];
             reset[i] = is_reset(q, p.bounds, resets, t + MR_AHEAD * onward);
+            start[i] = start_of(q, t + 2 * MR_AHEAD * onward);
 
             if (owns) y[p.y + unit] = active ? state.h : 0.0f;
             if (saves) slots[at] = gates;

@@ -54,7 +54,9 @@ def kernel_pairs(name, device):
 def test_each_kind_of_time_loop_matches_torch(name, make, device, target):
     module = make()
     for names in kernel_pairs(name, device):
-        with preferring(*names), mr.profile() as profile:
+        # A preference holds for one thread, and autograd has its own for a GPU.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, preferring(*names), mr.profile() as profile:
             compare(module, packed_call, target)
         if device != "cpu" and not module.proj_size:
             assert set(names) <= {kernel for _, kernel in profile.kernels}

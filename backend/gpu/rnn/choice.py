@@ -1,15 +1,18 @@
 """Which variants of the time loop and of the products serve a layer, and what they cost."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.gpu import gemm
+from metalrnn.backend.gpu.choice import size_class
 from metalrnn.backend.gpu.gemm import Gemm
 from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.gpu.rnn import gradients, loops, sizes
 from metalrnn.backend.gpu.rnn.loops import Loop, Pass
-from metalrnn.backend.gpu.runtime import Runtime
+from metalrnn.backend.gpu.runtime import Runtime, ceil_div, round_up
+from metalrnn.backend.preference import preferred
 from metalrnn.backend.spec import LayerSpec
 from metalrnn.shaders import Shader
 
@@ -23,33 +26,42 @@ class Kernels(NamedTuple):
         return self.runtime.hardware
 
     def loop(self, which: Pass, spec: LayerSpec, T: int, B: int) -> Loop:
-        candidates = loops.candidates(self.hardware, which, spec, B)
-        seconds = {loop: loop.seconds(self.hardware, spec, T) for loop in candidates}
-        problem = loops.problem(which, spec, B)
-        return self.runtime.chooser.choose(
-            problem, seconds, lambda loop: self.check(loop.shader, spec.cell)
-        )
+        return _loop(self, which, spec, T, B, preferred(), self.runtime.chooser.revision)
 
     def inputs(self, spec: LayerSpec, rows: int) -> Gemm:
-        return self._gemm("rnn_inputs", spec, rows, inputs_seconds)
+        return self._product("rnn_inputs", spec, rows)
 
     def gradients(self, spec: LayerSpec, rows: int) -> Gemm:
-        return self._gemm("rnn_gradients", spec, rows, gradients.seconds)
+        return self._product("rnn_gradients", spec, rows)
 
-    def _gemm(
-        self,
-        entry: str,
-        spec: LayerSpec,
-        rows: int,
-        seconds: Callable[[Hardware, Gemm, LayerSpec, int], float],
-    ) -> Gemm:
-        return gemm.choose(
-            self.runtime,
-            entry,
-            product_sizes(spec, rows),
-            lambda product: seconds(self.hardware, product, spec, rows),
-            lambda product: self.check(product.shader, spec.cell),
-        )
+    def _product(self, entry: str, spec: LayerSpec, rows: int) -> Gemm:
+        """Packed batches seldom have the same number of rows, so near numbers share a choice."""
+        rows = round_up(rows, ceil_div(size_class(rows), 16))
+        return _product(self, entry, spec, rows, preferred(), self.runtime.chooser.revision)
+
+
+# The unnamed arguments only key the caches: they are what else a choice depends on.
+
+
+@functools.lru_cache(1024)
+def _loop(kernels: Kernels, which: Pass, spec: LayerSpec, T: int, B: int, *_: object) -> Loop:
+    candidates = loops.candidates(kernels.hardware, which, spec, B)
+    seconds = {loop: loop.seconds(kernels.hardware, spec, T) for loop in candidates}
+    return kernels.runtime.chooser.choose(
+        loops.problem(which, spec, B), seconds, lambda loop: kernels.check(loop.shader, spec.cell)
+    )
+
+
+@functools.lru_cache(1024)
+def _product(kernels: Kernels, entry: str, spec: LayerSpec, rows: int, *_: object) -> Gemm:
+    seconds = inputs_seconds if entry == "rnn_inputs" else gradients.seconds
+    return gemm.choose(
+        kernels.runtime,
+        entry,
+        product_sizes(spec, rows),
+        lambda product: seconds(kernels.hardware, product, spec, rows),
+        lambda product: kernels.check(product.shader, spec.cell),
+    )
 
 
 def product_sizes(spec: LayerSpec, rows: int) -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """Plans the products that follow the backward time loop: rnn_gradients and sum_splits."""
 
+import functools
 import math
 from itertools import accumulate
 from typing import NamedTuple
@@ -52,12 +53,7 @@ def seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> float
 def plan(
     hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int, wanted: Wanted
 ) -> GradientsPlan:
-    fields = Weights._fields * spec.directions
-    kinds = {_kind(field) for field, want in zip(fields, wanted.weights, strict=True) if want}
-    shapes = {kind: shape for kind, shape in _shapes(spec).items() if kind in kinds}
-    jobs = [_jobs(gemm, kind, *shapes[kind]) if kind in kinds else 0 for kind in _KINDS]
-    sizes = [_size(kind, *shapes[kind]) if kind in kinds else 0 for kind in _KINDS]
-    first_sum = [0, *accumulate(sizes)]
+    jobs, first_sum = _jobs_and_sums(gemm, spec, wanted)
     split = _split(hardware, gemm, spec, rows)
 
     summing = split.splits * spec.directions * sum(jobs)
@@ -70,6 +66,19 @@ def plan(
     return GradientsPlan(products, params, split.splits * size, groups, sum_params)
 
 
+@functools.lru_cache(256)
+def _jobs_and_sums(
+    gemm: Gemm, spec: LayerSpec, wanted: Wanted
+) -> tuple[list[int], tuple[int, ...]]:
+    """For each kind, its groups in one split and direction, and where its partial sums start."""
+    fields, shapes = Weights._fields * spec.directions, _shapes(spec)
+    kinds = {_kind(field) for field, want in zip(fields, wanted.weights, strict=True) if want}
+    jobs = [_jobs(gemm, kind, *shapes[kind]) if kind in kinds else 0 for kind in _KINDS]
+    sizes = [_size(kind, *shapes[kind]) if kind in kinds else 0 for kind in _KINDS]
+    return jobs, (0, *accumulate(sizes))
+
+
+@functools.lru_cache(256)
 def split_size(spec: LayerSpec) -> int:
     """The floats in one split's partial sums, at most."""
     return spec.directions * sum(_size(kind, *shape) for kind, shape in _shapes(spec).items())
@@ -108,6 +117,7 @@ def _kind(field: str) -> str:
     return "bias" if field.startswith("bias") else field
 
 
+@functools.lru_cache(256)
 def _shapes(spec: LayerSpec) -> dict[str, tuple[int, int]]:
     """The partial sums of each kind, which are by slot."""
     H, rows = spec.hidden_size, spec.cell.slots * spec.hidden_size
@@ -128,6 +138,7 @@ def _jobs(gemm: Gemm, kind: str, rows: int, columns: int) -> int:
     return ceil_div(rows, gemm.tile.threads) if kind == "bias" else gemm.tiles(rows, columns)
 
 
+@functools.lru_cache(256)
 def _tiles(gemm: Gemm, spec: LayerSpec) -> int:
     """Of one split."""
     return spec.directions * sum(gemm.tiles(*_shapes(spec)[kind]) for kind in _KINDS[1:])
@@ -154,7 +165,8 @@ def _x_seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> fl
     return gemm.seconds(hardware, gemm.tiles(rows, spec.input_size), terms)
 
 
-def _outputs(spec: LayerSpec, wanted: Wanted, first_sum: list[int]) -> tuple[int, bytes]:
+@functools.lru_cache(256)
+def _outputs(spec: LayerSpec, wanted: Wanted, first_sum: tuple[int, ...]) -> tuple[int, bytes]:
     """The groups of sum_splits, and its ten `Output` structs."""
     count, groups, structs = len(Weights._fields), 0, b""
     for index, field in enumerate(Weights._fields * 2):

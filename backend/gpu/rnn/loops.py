@@ -124,6 +124,7 @@ def problem(which: Pass, spec: LayerSpec, B: int) -> str:
     return f"{which} {cell} H<={units} B*D<={size_class(B * spec.directions, 4)}"
 
 
+@functools.lru_cache(256)
 def candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> list[Loop]:
     """The variants that can run the call."""
     loops = [_tiled(hardware, which, spec, B, shape) for shape in TILED]
