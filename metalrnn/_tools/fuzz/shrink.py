@@ -36,7 +36,11 @@ def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
     # The target keeps something from one case to the next, so earlier calls belong in this one.
     first = max(0, finding.number - MAX_CALLS)
     before = tuple(call for number in range(first, finding.number) for call in stream[number])
-    for history, case in (((*before, *trials.calls), small), (before, finding.case)):
+    histories = [((*before, *trials.calls), small), (before, finding.case)]
+    # Each attempt costs a new process, so start with the likeliest single call: a cache keyed by
+    # size keeps what the first call of that size left in it.
+    guesses = [(_first_of_same_size(history, case), case) for history, case in histories]
+    for history, case in [guess for guess in guesses if guess[0]] + histories:
         if joined := _with_history(history[len(case) - MAX_CALLS :], case, trials):
             return Finding(*joined, finding.number, "It fails only after the earlier calls.")
     remark = "It did not fail again in a fresh process: the fault comes and goes."
@@ -75,17 +79,20 @@ def _kind(problem: Problem) -> str:
     return problem.detail.partition(":")[0] if problem.kind == "error" else problem.kind
 
 
+def _first_of_same_size(history: Case, case: Case) -> Case:
+    def size(call: Call) -> object:
+        return isinstance(call, Recurrent) and (call.kind, call.hidden_size, call.proj_size)
+
+    return tuple(call for call in history if size(call) == size(case[-1]))[:1]
+
+
 def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Problem] | None:
     """The case after as few of the earlier calls as halving can find."""
-    # Each attempt costs a new process, so first try the likely culprits: caches go by size.
-    sizes = set(map(_size, case))
-    for earlier in (tuple(call for call in history if _size(call) in sizes), history):
-        if problem := trials.afresh((*earlier, *case)):
-            break
-    else:
+    problem = trials.afresh((*history, *case))
+    if problem is None:
         return None
     deadline = time.monotonic() + 2 * SECONDS
-    *before, last = (*earlier, *case)[: problem.call + 1 if problem.kind == "wrong" else None]
+    *before, last = (*history, *case)[: problem.call + 1 if problem.kind == "wrong" else None]
     span = len(before)
     while span > 1 and time.monotonic() < deadline:
         span = (min(span, len(before)) + 1) // 2
@@ -94,10 +101,6 @@ def _with_history(history: Case, case: Case, trials: _Trials) -> tuple[Case, Pro
             if fewer and time.monotonic() < deadline and (found := trials.afresh((*fewer, last))):
                 before, problem = fewer, found
     return (*before, last), problem
-
-
-def _size(call: Call) -> tuple[str, int]:
-    return call.kind, call.hidden_size if isinstance(call, Recurrent) else 0
 
 
 def _tidy(case: Case, fails: Callable[[Case], bool]) -> Case:

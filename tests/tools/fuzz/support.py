@@ -29,4 +29,5 @@ def script_of(worker, finding):
 def run_script(script):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "dropout.*num_layers")
+        warnings.filterwarnings("ignore", ".*torch.jit.*deprecated")
         exec(compile(script, "reproduction", "exec"), {})

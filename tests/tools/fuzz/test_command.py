@@ -74,7 +74,8 @@ def test_the_references_compile_does_not_count_against_the_timeout(fuzz, tmp_pat
     assert fuzz("--device", "cpu", "--replay", path, "--timeout", 1).exit_code == 0
 
 
-def test_what_earlier_cases_left_behind_goes_into_the_case_file(fuzz, tmp_path):
+def test_what_earlier_cases_left_behind_goes_into_the_case_file(fuzz, tmp_path, monkeypatch):
+    monkeypatch.setattr(shrink, "SECONDS", 3600)  # a slow machine must reach the same case
     assert fuzz(*target("CachesByShapeAlone")).exit_code == 1
     path = saved(tmp_path / "fuzz-findings")
     assert [call.bias for call in casefile.load(path)] == [False, True]
