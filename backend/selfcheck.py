@@ -9,6 +9,7 @@ from metalrnn import shaders
 from metalrnn.backend import accuracy, cells
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.protocol import Device
+from metalrnn.backend.resources import macos
 from metalrnn.backend.resources.storage import cache_dir
 from metalrnn.backend.sample import HostArray, Sample, Trial
 from metalrnn.backend.spec import LayerSpec
@@ -21,8 +22,11 @@ _SPECS = [
 
 
 def failure(device: Device) -> str | None:
-    """Why the device cannot be trusted, or None. A pass is remembered until the shaders change."""
-    identity = repr((shaders.digest(), device.name, device.description))
+    """Why the device cannot be trusted, or None.
+
+    A pass is remembered until the shaders change, or macOS and with it Apple's shader compiler.
+    """
+    identity = repr((shaders.digest(), device.name, device.description, macos.version()))
     marker = cache_dir("selfcheck") / hashlib.sha256(identity.encode()).hexdigest()[:24]
     if marker.exists():
         return None

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from metalrnn.backend.arrays import DType
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.cpu.memory import Block
-from metalrnn.backend.resources import locks
+from metalrnn.backend.resources import locks, macos
 from metalrnn.refimpl.tuned.drivers.commands import run_commands
 from metalrnn.refimpl.tuned.drivers.job import Routines
 from metalrnn.refimpl.tuned.jit import callback
@@ -29,14 +29,15 @@ _ZEROS = Block(PANEL_VECTORS * 64)
 _ZEROS.array[:] = 0
 _ONES: dict[int, NDArray[Any]] = {4: np.ones(1, np.float32), 8: np.ones(1, np.float64)}
 
-_tables: list[NDArray[np.int64]] = []  # jobs hold their addresses; racing threads may make two
+_kept: list[object] = []  # objects whose addresses native code holds; a race may add duplicates
 
 # As NumPy's wheels for Linux and for macOS name it, and as the plain libraries do.
-_GEMM_NAMES = "scipy_{}gemm_64_", "{}gemm$NEWLAPACK$ILP64", "{}gemm_64_", "{}gemm_"
+_ACCELERATE = "{}gemm$NEWLAPACK$ILP64"
+_GEMM_NAMES = "scipy_{}gemm_64_", _ACCELERATE, "{}gemm_64_", "{}gemm_"
 
 
 def description() -> str:
-    return f"{get_host_cpu_name()} ({platform.machine()})"
+    return f"{macos.chip() or get_host_cpu_name()} ({platform.machine()})"
 
 
 def constants(dtype: DType) -> tuple[int, int]:
@@ -46,7 +47,7 @@ def constants(dtype: DType) -> tuple[int, int]:
 
 @functools.cache
 def target(itemsize: int) -> Target:
-    """Routines for any target are right on every CPU. Those for its own are fast."""
+    """The target that suits this CPU. Routines for any other would be right too, but slower."""
     features = config.CPU_FEATURES
     if features is None:
         try:
@@ -63,7 +64,10 @@ def driver(function: Callable[[int], None]) -> Any:
 
 @functools.cache
 def command_runner() -> Any:
-    return callback(run_commands, "void(int64, int64)")
+    """`run_commands`, with its table as bytes."""
+    compiled = callback(run_commands, "void(int64, int64, int64)")
+    _kept.append(compiled)
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)(compiled.address)
 
 
 def cell_routines(cell: Cell) -> list[Routine]:
@@ -75,7 +79,7 @@ def cell_routines(cell: Cell) -> list[Routine]:
 @functools.cache
 def routines(cell: Cell, target: Target) -> Routines:
     tiles, others = _matrix_routines(target)
-    _tables.append(tiles)
+    _kept.append(tiles)
     own = build(cell_routines(cell), target)
     return Routines(*[tiles.ctypes.data, *others, *own, gemm(target.itemsize)])
 
@@ -97,14 +101,23 @@ def _matrix_routines(target: Target) -> tuple[NDArray[np.int64], list[int]]:
     return tiles, addresses[: len(others)]
 
 
-@functools.cache
 def gemm(itemsize: int) -> int:
     """The address of the matrix product in NumPy's BLAS, or 0 if it has none that we know."""
+    return _find_gemm(itemsize)[1]
+
+
+def has_matrix_unit() -> bool:
+    """Whether that BLAS is Accelerate on Apple silicon, which uses a unit that we cannot reach."""
+    return macos.is_apple_silicon() and _find_gemm(4)[0] == _ACCELERATE
+
+
+@functools.cache
+def _find_gemm(itemsize: int) -> tuple[str | None, int]:
     try:  # a private module, and the only way to the BLAS that NumPy was linked with
         library = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
     except (ImportError, OSError):
-        return 0
+        return None, 0
     for name in _GEMM_NAMES:
         if function := getattr(library, name.format("s" if itemsize == 4 else "d"), None):
-            return ctypes.cast(function, ctypes.c_void_p).value or 0
-    return 0
+            return name, ctypes.cast(function, ctypes.c_void_p).value or 0
+    return None, 0

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from metalrnn.backend.gpu.hardware import rough_seconds
 from metalrnn.backend.gpu.runtime import ceil_div
 from metalrnn.backend.launchers.base import LAUNCH_RANGE, Series
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
@@ -18,15 +19,18 @@ class Launches(NamedTuple):
 
     shader: Shader
     each: Iterable[tuple[int, bytes]]  # (groups, params). It can be gone through many times
-    seconds: float = 0.0  # the estimated time of one launch; 0 if there is no estimate
+    seconds: float  # the estimated time of one launch
 
 
 def single(shader: Shader, groups: int, params: bytes) -> Launches:
-    return Launches(shader, ((groups, params),))
+    return Launches(shader, ((groups, params),), rough_seconds(shader, groups))
 
 
 class Dispatch(NamedTuple):
-    """Some groups of a kernel, over some trips of its outer loop. A range's step is a launch's."""
+    """Some groups of a kernel, over some trips of its outer loop.
+
+    The `step` of each range is how many groups, or trips, one launch takes.
+    """
 
     shader: Shader
     groups: range
@@ -49,7 +53,7 @@ class Dispatch(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class _Pieces:
-    """Made as they are needed, since a long call can have millions."""
+    """A dispatch's launches, made as they are needed, since a long call can have millions."""
 
     groups: range
     trips: range

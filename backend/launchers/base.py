@@ -19,6 +19,7 @@ Buffer: TypeAlias = Any
 Pipeline: TypeAlias = Any
 
 LAUNCH_RANGE = struct.Struct("<3I")  # of range.h
+DRY_RUN = 0x7FFFFFFF  # the stamp that asks a kernel for its group size alone, as in launch.h
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,9 @@ class Series:
     count: int
 
     def __iter__(self) -> Iterator[tuple[int, bytes]]:
-        return ((self.groups, self._params(trips)) for trips in range(self.count))
+        group, first, last = LAUNCH_RANGE.unpack_from(self.params)
+        groups, pack, rest = self.groups, LAUNCH_RANGE.pack, self.params[LAUNCH_RANGE.size :]
+        return ((groups, pack(group, first + n, last + n) + rest) for n in range(self.count))
 
     def after(self, trips: int) -> "Series":
         return Series(self.groups, self._params(trips), self.count - trips)
@@ -69,12 +72,18 @@ class Launcher(Protocol):
         """A new buffer with host data of any strides, in row-major order and as `dtype`."""
 
     def launch(
-        self, pipeline: Pipeline, groups: int, params: bytes, buffers: Sequence[Buffer | None]
+        self,
+        pipeline: Pipeline,
+        groups: int,
+        params: bytes,
+        buffers: Sequence[Buffer | None],
+        seconds: float = 0.0,
     ) -> None:
         """Run `groups` >= 1 threadgroups, with the arguments that launch.h describes.
 
         `buffers` go to the slots from 2 on. None stands for one that the kernel will not touch.
         Metal forbids aliasing: a buffer that the kernel writes is bound to one slot only.
+        `seconds` is the launch's estimated time, by which command buffers are kept short.
         """
 
     def launch_each(
@@ -82,8 +91,12 @@ class Launcher(Protocol):
         pipeline: Pipeline,
         launches: Iterable[tuple[int, bytes]],
         buffers: Sequence[Buffer | None],
+        seconds: float = 0.0,
     ) -> None:
         """One `launch` for each (groups, params), all on the same buffers. It may be cheaper."""
+
+    def granted_threads(self, pipeline: Pipeline) -> int:
+        """The size of the pipeline's threadgroups here, or 0 if the GPU dropped its launch."""
 
     def read(self, buffer: Buffer, start: int, nbytes: int) -> NDArray[np.uint8]:
         """A copy of a range of bytes, once all earlier launches have finished."""

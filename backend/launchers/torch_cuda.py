@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from metalrnn.backend.launchers.cuda import CudaLauncher
 from metalrnn.backend.launchers.torch_memory import ALIGNMENT, TensorBuffer, float_count
+from metalrnn.backend.program import Mode
 
 
 class TorchCudaLauncher(CudaLauncher):
@@ -25,10 +25,12 @@ class TorchCudaLauncher(CudaLauncher):
         tensor = torch.empty_strided(shape, (1,), dtype=torch.float32, device=self._home)
         return TensorBuffer(tensor, tensor.data_ptr())
 
-    def adopt(self, tensor: Tensor) -> tuple[TensorBuffer, int]:
-        address = tensor.data_ptr()
+    def adopt(self, storage: torch.UntypedStorage, address: int) -> tuple[TensorBuffer, int]:
         skew = address % ALIGNMENT
-        return TensorBuffer(tensor, address - skew), skew // tensor.itemsize
+        return TensorBuffer(None, address - skew), skew
 
-    def end_pass(self) -> None:
+    def end_pass(self, mode: Mode, inputs: object, results: object, saved: object) -> None:
         """CUDA reports a failed launch itself."""
+
+    def abandon_pass(self) -> None:
+        pass

@@ -17,8 +17,9 @@ from metalrnn.backend.cpu.threads import HostTeam
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.runtime import MAX_ELEMENTS
 from metalrnn.backend.launchers.mps import MpsLauncher
-from metalrnn.backend.launchers.torch_memory import ALIGNMENT, TensorLauncher
-from metalrnn.backend.program import Mode, Signature
+from metalrnn.backend.launchers.torch_memory import ALIGNMENT, TensorBuffer, TensorLauncher
+from metalrnn.backend.layout import Layout
+from metalrnn.backend.program import Mode, Program
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.resources import locks
 from metalrnn.backend.spec import NetworkSpec
@@ -41,11 +42,11 @@ class Pass(NamedTuple):
     dropout: float
     wanted: tuple[bool, ...]
     dtype: torch.dtype
-    visible: int | None  # how many of the outputs; None for all. The rest are saved for backward
+    visible: int  # how many of the outputs, at most. The rest are saved for the backward pass
 
-    def signature(self, layouts: Sequence[Any]) -> Signature:
+    def program(self, device: Device, layouts: Sequence[Any]) -> Program:
         network, mode, axes, dropout, wanted, _, _ = self
-        return Signature(network, mode, axes, tuple(layouts), dropout, wanted)
+        return programs.program_for(device, network, mode, axes, tuple(layouts), dropout, wanted)
 
 
 class Binder(Protocol):
@@ -65,23 +66,22 @@ class OnCpu:
 
     def run(self, work: Pass, tensors: Sequence[Tensor | None]) -> list[Tensor]:
         storages, layouts, addresses, room = hold(tensors)
-        program = programs.program_for(self.device, work.signature(layouts))
+        program = work.program(self.device, layouts)
         check_room(program.sizes, room)
-        outputs, dtype, empty = [], work.dtype, _internals.empty_on_cpu
-        for view in program.outputs[: work.visible]:
-            outputs.append(empty(view.layout.shape, view.layout.strides, dtype))
-        for view in program.outputs[len(outputs) :]:
-            outputs.append(_saved_on_cpu(view, program.sizes[view.buffer], dtype))
+        outputs: list[Tensor] = []
+        dtype, visible = work.dtype, work.visible
+        for view in program.outputs:
+            shape, strides, _ = view.layout
+            # Saved activations are up to five times y's size, and torch's allocator keeps no pages.
+            if len(outputs) >= visible and (nbytes := program.sizes[view.buffer]) >= POOLED_BYTES:
+                outputs.append(
+                    torch.from_numpy(np.ndarray(shape, view.dtype, result_bytes(nbytes)))
+                )
+            else:
+                outputs.append(_internals.empty_on_cpu(shape, strides, dtype))
         addresses += map(Tensor.data_ptr, outputs)
         self.device.run(program, addresses, (storages, outputs))
         return outputs
-
-
-def _saved_on_cpu(view: View, nbytes: int, dtype: torch.dtype) -> Tensor:
-    """Saved activations are five times the size of y, and torch's allocator keeps no pages."""
-    if nbytes < POOLED_BYTES:
-        return _internals.empty_on_cpu(view.layout.shape, view.layout.strides, dtype)
-    return torch.from_numpy(np.ndarray(view.shape, view.dtype, result_bytes(nbytes)))
 
 
 class OnGpu:
@@ -92,37 +92,38 @@ class OnGpu:
         self.tables, self._launcher = home, launcher
 
     def run(self, work: Pass, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+        storages, layouts, addresses, room = hold(tensors)
+        if max(room) >= MAX_ELEMENTS - ALIGNMENT:
+            storages, layouts, addresses, room = hold([*map(_addressable, tensors)])
         adopt = self._launcher.adopt
-        readable = [None if tensor is None else _readable(tensor) for tensor in tensors]
-        _, layouts, _, room = hold(readable)
-        buffers: list[Any] = [None] * len(readable)
-        for index, tensor in enumerate(readable):
+        buffers: list[Any] = [None] * len(tensors)
+        for index, tensor in enumerate(tensors):
             if tensor is not None:
-                buffers[index], offset = adopt(tensor)
-                if offset:
-                    layouts[index] = *layouts[index][:2], offset
-                    room[index] += offset * tensor.itemsize
-        program = programs.program_for(self.device, work.signature(layouts))
+                buffers[index], skew = adopt(storages[index], addresses[index])
+                if skew:
+                    layouts[index] = *layouts[index][:2], skew // tensor.itemsize
+                    room[index] += skew
+        program = work.program(self.device, layouts)
         check_room(program.sizes, room)
         outputs = [_new(view, work.dtype, self.tables) for view in program.outputs]
-        buffers += [adopt(output)[0] for output in outputs]
+        buffers += [TensorBuffer(output, output.data_ptr()) for output in outputs]
         try:
-            self.device.run(program, buffers, None)
-        finally:
-            self._launcher.end_pass()
+            self.device.run(program, buffers, storages)
+        except BaseException:
+            self._launcher.abandon_pass()
+            raise
+        results = outputs[: work.visible]
+        self._launcher.end_pass(work.mode, storages, results, outputs[len(results) :])
         return outputs
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    """A tensor that no other thread can change the storage of, within 32-bit addresses."""
-    tensor = checked(tensor) if tensor.is_neg() else tensor.detach()
-    if tensor.is_contiguous():
-        return tensor
-    strides = tensor.stride()
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    return (
-        tensor if max(reach, *strides) < MAX_ELEMENTS - ALIGNMENT else checked(tensor).contiguous()
-    )
+def _addressable(tensor: Tensor | None) -> Tensor | None:
+    """A small view of a huge tensor can reach past the shaders' 32-bit addresses."""
+    if tensor is None:
+        return None
+    tensor = checked(tensor)
+    reach = Layout(tensor.shape, tensor.stride(), 0).span()[1]
+    return tensor if reach < MAX_ELEMENTS - ALIGNMENT else tensor.contiguous()
 
 
 class OnCopies:
@@ -139,7 +140,7 @@ class OnCopies:
         host = [None if t is None else np.from_dlpack(checked(t).cpu()) for t in tensors]
         arrays = [None if a is None else device.borrow(a, a.dtype) for a in host]
         layouts, bindings = device.bind(arrays)
-        program = programs.program_for(device, work.signature(layouts))
+        program = work.program(device, layouts)
         outputs, more = device.new_outputs(program)
         device.run(program, bindings + more, (arrays, outputs))
         return [

@@ -96,6 +96,21 @@ def call(builder: Any, function: Any, *arguments: Any) -> None:
     builder.call(_pointer(builder, function, signature), arguments)
 
 
+def stack_memory(size: int, alignment: int) -> Callable[[int], int]:
+    """A function for jitted code that gives the address of some bytes in its caller's frame.
+
+    Its argument is ignored.
+    """
+
+    def emit(builder: Any, _: Any) -> Any:
+        with builder.goto_entry_block():
+            memory = builder.alloca(ir.IntType(8), size + alignment)
+        last = builder.add(builder.ptrtoint(memory, WORD), WORD(alignment - 1))
+        return builder.and_(last, WORD(-alignment))
+
+    return _operation(emit)
+
+
 def libc(name: str) -> Callable[..., int]:
     """A function of the C library, whose result is not needed."""
 
@@ -105,11 +120,15 @@ def libc(name: str) -> Callable[..., int]:
     return _operation(emit)
 
 
+# Darwin's CLOCK_MONOTONIC ticks in microseconds, which is as long as some of our waits.
+_CLOCK = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
+
+
 @_operation
 def nanoseconds(builder: Any) -> Any:
     """The monotonic clock. Reading it is also a portable pause for a loop that spins."""
     moment = cgutils.alloca_once(builder, ir.ArrayType(WORD, 2))
-    clock = ir.IntType(32)(time.CLOCK_MONOTONIC)
+    clock = ir.IntType(32)(_CLOCK)
     emit_call(builder, "clock_gettime", clock.type, clock, moment)
     seconds, rest = cgutils.unpack_tuple(builder, builder.load(moment), 2)
     return builder.add(builder.mul(seconds, WORD(10**9)), rest)
