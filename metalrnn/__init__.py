@@ -1,6 +1,7 @@
 """Recurrent networks as Metal shaders, with a tuned twin for the CPU."""
 
 from metalrnn._layers.calls import Gradients, Tape
+from metalrnn._layers.from_onnx import from_onnx
 from metalrnn._layers.gates import lstm_gates, lstm_gates_backward
 from metalrnn._layers.gru import GRU
 from metalrnn._layers.lstm import LSTM
@@ -53,6 +54,7 @@ __all__ = [
     "expand_dims",
     "flip",
     "from_dlpack",
+    "from_onnx",
     "full",
     "get_num_threads",
     "index_add",

@@ -68,7 +68,7 @@ def test_the_wheel_is_whole_and_runs_the_demo_without_torch_or_writing_to_itself
 
 
 def test_importing_loads_neither_a_compiler_nor_torch():
-    script = "import sys, metalrnn; assert not {'numba', 'torch'} & set(sys.modules)"
+    script = "import sys, metalrnn; assert not {'numba', 'onnx', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
 
 

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from metalrnn import _checks
 from metalrnn._layers.calls import Caller, Dropout
-from metalrnn._layers.weights import inferred_options, initial, loaded, selected
+from metalrnn._layers.state_dicts import selected
+from metalrnn._layers.weights import inferred_options, initial, loaded
 from metalrnn.backend.arrays import DType
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
@@ -107,14 +108,14 @@ class Recurrent:
     ) -> Self:
         """A module with the weights whose names start with `prefix`, and the sizes they imply.
 
-        The names are those of torch's module, or of its cell.
+        The names are those of torch's module or cell, of a Keras layer, or of an `mlx.nn` layer.
         """
         options = {"batch_first": batch_first, "device": device, "dropout": dropout, "dtype": dtype}
         return cls._from_weights(weights, prefix, **options)
 
     @classmethod
     def _from_weights(cls, weights: Mapping[str, ArrayLike], prefix: str, **options: Any) -> Self:
-        own = selected(weights, prefix)
+        own = selected(cls._cell, cls.__name__, weights, prefix)
         projects = "proj_size" in cls._own_options
         module = cls(**options, **inferred_options(cls._cell, cls.__name__, projects, own))
         module.load_state_dict(own)

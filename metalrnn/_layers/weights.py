@@ -1,7 +1,7 @@
-"""A module's parameters: made, checked, and read from a state dict."""
+"""A module's parameters: made, checked, and read from a state dict with torch's names."""
 
 import math
-import re
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from metalrnn.backend.protocol import Binding, Device
 from metalrnn.backend.resources import memory
 from metalrnn.backend.spec import NetworkSpec
 
-_CELL_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+CELL_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class DeviceWeights(NamedTuple):
@@ -61,36 +61,14 @@ def initial(network: NetworkSpec, seed: int) -> Parameters:
 
 def loaded(network: NetworkSpec, weights: Any) -> Parameters:
     """A copy of a state dict that has exactly the right names and shapes."""
-    shapes, names = network.weight_shapes(), _names(weights)
-    missing = [name for name in shapes if name not in names]
-    unexpected = [name for name in names if name not in shapes]
-    if missing or unexpected:
-        faults = [f"missing {missing}"] * bool(missing)
-        faults += [f"unexpected {unexpected}"] * bool(unexpected)
-        raise ValueError(f"weights has the wrong names: {' and '.join(faults)}")
+    shapes, names = network.weight_shapes(), names_of(weights)
+    check_names([n for n in shapes if n not in names], [n for n in names if n not in shapes])
     arrays = {}
     for name, shape in shapes.items():
-        array = _host_array(name, weights[name])
+        array = host_array(name, weights[name])
         _checks.shape(f"weights[{name!r}]", array.shape, shape)
         arrays[name] = np.array(array, network.first.dtype, order="C")
     return Parameters(network, arrays)
-
-
-def selected(weights: Any, prefix: Any) -> dict[str, NDArray[Any]]:
-    """The entries under `prefix`, without it, and with a cell's names as those of layer 0."""
-    if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a string, got a {type(prefix).__name__}")
-    names = [name for name in _names(weights) if isinstance(name, str)]
-    chosen = {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
-    if "weight_ih" in chosen and "weight_ih_l0" not in chosen:
-        chosen = {key + "_l0" * (key in _CELL_NAMES): name for key, name in chosen.items()}
-    if "weight_ih_l0" not in chosen:
-        found = [m[1] for name in names if (m := re.fullmatch(r"(.*)weight_ih(_l0)?", name))]
-        hint = f"try a prefix from {found}" if found else f"its first names are {names[:8]}"
-        raise ValueError(
-            f"weights has no weight_ih_l0 or weight_ih under prefix {prefix!r}: {hint}"
-        )
-    return {key: _host_array(name, weights[name]) for key, name in chosen.items()}
 
 
 def inferred_options(
@@ -105,7 +83,7 @@ def inferred_options(
             f"for the {title}; got {shape}"
         )
     layers = 1
-    while any(f"{name}_l{layers}" in weights for name in _CELL_NAMES):
+    while any(f"{name}_l{layers}" in weights for name in CELL_NAMES):
         layers += 1
     options = {
         "input_size": shape[1],
@@ -119,15 +97,30 @@ def inferred_options(
     return options
 
 
-def _names(weights: Any) -> dict[Any, None]:
+def names_of(weights: Any) -> dict[Any, None]:
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must map names to arrays, got a {type(weights).__name__}")
     return dict.fromkeys(weights)
 
 
-def _host_array(name: str, value: Any) -> NDArray[Any]:
+def check_names(missing: list[str], unexpected: list[Any]) -> None:
+    if missing or unexpected:
+        faults = [f"missing {missing}"] * bool(missing)
+        faults += [f"unexpected {unexpected}"] * bool(unexpected)
+        raise ValueError(f"weights has the wrong names: {' and '.join(faults)}")
+
+
+def host_array(name: str, value: Any) -> NDArray[Any]:
     if hasattr(value, "detach") and value.is_floating_point():
         # A torch tensor may want a gradient, live on a GPU, or have a type that NumPy lacks.
         value = value.detach().cpu()
         value = value.float() if value.element_size() < 4 else value
-    return _checks.array(f"weights[{name!r}]", value, "f", "floats")
+    return _checks.array(f"weights[{name!r}]", widened(value), "f", "floats")
+
+
+def widened(value: Any) -> Any:
+    """Another library's bfloat16, which NumPy lacks, as float32. Anything else stays as it is."""
+    dtype = str(getattr(value, "dtype", ""))
+    if dtype == "mlx.core.bfloat16":
+        return value.astype(sys.modules["mlx.core"].float32)
+    return np.asarray(value).astype(np.float32) if "bfloat16" in dtype else value
