@@ -4,23 +4,17 @@ A job is `entry(address)`. Any number of threads may call it, and when all of th
 it is done.
 """
 
-import contextlib
 import ctypes
 import functools
-import mmap
 import os
-import resource
-import threading
 from collections.abc import Callable
 from typing import Any
 
-from metalrnn.backend.cpu import threads
+from metalrnn.backend.cpu import affinity, native_threads, threads
 from metalrnn.backend.cpu.memory import Block
 from metalrnn.refimpl.tuned.drivers import thread_pool
 from metalrnn.refimpl.tuned.drivers.job import LINE
 from metalrnn.refimpl.tuned.jit import callback
-
-_THREAD_BYTES = 32 << 20  # ample for a thread's first frames, and for a stack that no limit sizes
 
 
 def launch(team: threads.HostTeam | None, workers: int) -> tuple[int, int, int]:
@@ -36,40 +30,38 @@ def launch(team: threads.HostTeam | None, workers: int) -> tuple[int, int, int]:
 
 def run_interruptibly(work: Callable[[], None], cancel: Callable[[], None]) -> None:
     """Do long native work on another thread, since Python sees Ctrl-C only while it runs Python."""
+    if not native_threads.is_main():
+        return work()
     failures: list[Exception] = []
-    finished = threading.Event()
+    has_begun = has_ended = False
+    running = native_threads.new_lock()
+    running.acquire()
 
     def run_and_report() -> None:
+        nonlocal has_begun, has_ended
+        has_begun = True
         try:
             work()
         except Exception as failure:
             failures.append(failure)
-        finished.set()
+        has_ended = True
+        running.release()
 
-    thread = threading.Thread(target=run_and_report, name="metalrnn-call", daemon=True)
+    def wait() -> None:
+        while not has_ended:
+            running.acquire(timeout=0.1)  # the signal may have gone to another thread
+
     try:
-        if threading.current_thread() is not threading.main_thread() or not _started(thread):
+        if not native_threads.start(run_and_report):
             return work()
-        while not finished.wait(0.1):  # the signal may have gone to another thread
-            pass
+        wait()
     except BaseException:
         cancel()
-        if thread.is_alive():
-            thread.join()
+        if has_begun:
+            wait()
         raise
     if failures:
         raise failures[0]
-
-
-def _started(thread: threading.Thread) -> bool:
-    """False if the process may have no more threads. The work then goes on with fewer."""
-    stack_bytes = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 0)
-    with contextlib.suppress(RuntimeError, OSError):
-        # `start` waits for ever if the thread gets a stack, but no memory for its first frame.
-        mmap.mmap(-1, stack_bytes + _THREAD_BYTES, mmap.MAP_PRIVATE).close()
-        thread.start()
-        return True
-    return False
 
 
 class _ThreadPool:
@@ -81,29 +73,32 @@ class _ThreadPool:
         for offset in range(thread_pool.CONDITIONS, self._memory.size, LINE):
             libc.pthread_cond_init(ctypes.c_void_p(self._memory.address + offset), None)
         self._threads = 0
-        self._growing = threading.Lock()
+        self._growing = native_threads.new_lock()
 
     def launch(self, helpers: int) -> tuple[int, int, int]:
         if self._threads < helpers:
             self._grow(helpers)
-        offer, _ = _entries()
+        offer, _ = entries()
         return offer.address, helpers, self._memory.address
 
     def _grow(self, size: int) -> None:
-        _entries()  # any compile happens on the caller's thread
+        _, serve = entries()  # any compile happens on the caller's thread
+        cores = affinity.allowed_cores()
         with self._growing:
+            # With no room for another thread, the work goes on with fewer.
             while self._threads < size:
-                name, number = f"metalrnn-{self._threads}", (self._threads,)
-                if not _started(threading.Thread(None, self._serve, name, number, daemon=True)):
+                if not native_threads.start(self._serve, serve.ctypes, self._threads, cores):
                     return
                 self._threads += 1
 
-    def _serve(self, number: int) -> None:
-        _entries()[1].ctypes(self._memory.address, number)
+    def _serve(self, serve: Callable[[int, int], None], number: int, cores: frozenset[int]) -> None:
+        affinity.unbind(cores)
+        serve(self._memory.address, number)
 
 
 @functools.cache
-def _entries() -> tuple[Any, Any]:
+def entries() -> tuple[Any, Any]:
+    """The pool's compiled functions: `offer` and `serve`."""
     offer = callback(thread_pool.offer, "void(int64, int64, int64, int64)")
     return offer, callback(thread_pool.serve, "void(int64, int64)")
 

@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Callable
 
+from metalrnn.backend.cpu import affinity
 from metalrnn.backend.resources import macos
 
 MAX_THREADS = 256
@@ -16,13 +17,14 @@ def get_num_threads() -> int:
     """The most threads that a call on the "cpu" device uses.
 
     Unless `set_num_threads` was called, this is $METALRNN_NUM_THREADS, or else the number of cores
-    that the process may run on. A Mac's efficiency cores are left out.
+    that the process may run on. A Mac's efficiency cores are left out, and a container's CPU
+    limit is followed.
     """
     if _chosen is not None:
         return _chosen
     if text := os.environ.get("METALRNN_NUM_THREADS", "").strip():
         return _checked(int(text) if text.isdecimal() else text, "METALRNN_NUM_THREADS")
-    return min(cores(), macos.performance_cores() or MAX_THREADS)
+    return min(cores(), macos.performance_cores() or affinity.quota() or MAX_THREADS)
 
 
 def set_num_threads(n: int | None) -> None:
@@ -35,8 +37,7 @@ def set_num_threads(n: int | None) -> None:
 
 def cores() -> int:
     """How many this process may run on."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, MAX_THREADS)
+    return min(len(affinity.allowed_cores()), MAX_THREADS)
 
 
 def count_for(team: "HostTeam | None") -> int:

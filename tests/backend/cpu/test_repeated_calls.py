@@ -221,12 +221,13 @@ def test_a_repeat_compiles_nothing_that_the_first_call_did_not():
 
 def test_a_forked_child_runs_its_parents_program_on_threads_of_its_own():
     program = """
+        import psutil
         mr.set_num_threads(2)
         lstm = mr.LSTM(24, 160, device="cpu")
         x = np.random.default_rng(0).standard_normal((30, 2, 24), np.float32)
         want, *_ = [lstm(x)[0] for _ in range(3)]
         if not os.fork():
-            print(np.array_equal(lstm(x)[0], want), threading.active_count(), flush=True)
+            print(np.array_equal(lstm(x)[0], want), psutil.Process().num_threads(), flush=True)
             os._exit(0)
         os.wait()
     """

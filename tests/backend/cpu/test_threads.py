@@ -96,10 +96,12 @@ def test_python_runs_on_while_a_kernel_does(module):
         sys.setswitchinterval(usual)
 
 
-def test_idle_threads_sleep(module):
+def test_idle_threads_sleep(module, monkeypatch):
+    monkeypatch.setattr(thread_pool, "_own", thread_pool._ThreadPool())
+    others = {thread.id for thread in psutil.Process().threads()}
     with preferring("lstm_forward_packed_units"):
         module(random_case(module, *SPLIT_BY_UNITS)["x"])
-    ours = {t.native_id for t in threading.enumerate() if t.name.startswith("metalrnn-")}
+    ours = {thread.id for thread in psutil.Process().threads()} - others
 
     def busy_seconds():
         return [t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ours]
@@ -122,6 +124,7 @@ def test_a_call_takes_no_more_threads_than_there_are_cores(module, monkeypatch):
 def test_the_count_is_the_one_set_or_the_environments_or_the_affinitys(monkeypatch):
     monkeypatch.delenv("METALRNN_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 2, 5}, raising=False)
+    monkeypatch.setattr(threads.affinity, "quota", lambda: None)
     assert mr.get_num_threads() == 3
     monkeypatch.setenv("METALRNN_NUM_THREADS", "5")
     assert mr.get_num_threads() == 5
@@ -184,17 +187,20 @@ def test_a_forked_child_runs_on_threads_of_its_own():
 def test_ctrl_c_stops_a_long_call_and_the_library_works_on():
     assert (
         python("""
+        import sys, traceback
         lstm = mr.LSTM(1, 4096, proj_size=64, device="cpu")
         short = np.ones((3, 16, 1), "f4")
         want = lstm(short)[0]
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        (timer := threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))).start()
         before = time.process_time()
         try:
             lstm(np.broadcast_to(np.float32(1), (2_000_000, 1, 1)))
         except KeyboardInterrupt:
             print(time.process_time() - before < 10)  # the whole call is minutes of work
-        print(all(thread.name != "metalrnn-call" for thread in threading.enumerate()))
+        timer.join()
+        stacks = [traceback.extract_stack(frame) for frame in sys._current_frames().values()]
+        print(all(entry.name != "run" for stack in stacks for entry in stack))  # no kernel runs
         print(np.array_equal(lstm(short)[0], want))
     """)
         == ["True"] * 3
