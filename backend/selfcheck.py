@@ -10,7 +10,7 @@ from metalrnn.backend import accuracy, cells
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.resources import macos
-from metalrnn.backend.resources.storage import cache_dir
+from metalrnn.backend.resources.storage import cache_dir, place_to_write, places_to_read
 from metalrnn.backend.sample import HostArray, Sample, Trial
 from metalrnn.backend.spec import LayerSpec
 from metalrnn.refimpl.golden.functions import run_named
@@ -28,13 +28,13 @@ def failure(device: Device) -> str | None:
     """
     identity = repr((shaders.digest(), device.name, device.description, macos.version()))
     marker = cache_dir("selfcheck") / hashlib.sha256(identity.encode()).hexdigest()[:24]
-    if marker.exists():
+    if places_to_read(marker):
         return None
     for spec in _SPECS:
         if cause := layer_failure(device, spec, T=5, B=3):
             return cause
     with contextlib.suppress(OSError):
-        marker.touch()
+        place_to_write(marker).touch()
     return None
 
 

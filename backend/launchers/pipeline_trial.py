@@ -11,7 +11,12 @@ import sys
 
 from metalrnn.backend.launchers.base import DRY_RUN, MAX_BUFFERS, MAX_PARAMS_BYTES
 from metalrnn.backend.resources import macos
-from metalrnn.backend.resources.storage import cache_dir, write_atomically
+from metalrnn.backend.resources.storage import (
+    cache_dir,
+    place_to_write,
+    places_to_read,
+    write_atomically,
+)
 from metalrnn.shaders import Shader
 
 _TIMEOUT_SECONDS = 120
@@ -37,15 +42,16 @@ def is_refused(shader: Shader, gpu: str) -> bool:
         return False
     identity = repr((shader.source(), gpu, macos.version()))
     file = cache_dir("pipelines") / hashlib.sha256(identity.encode()).hexdigest()[:24]
-    with contextlib.suppress(OSError):
-        if (verdict := file.read_bytes()) in (b"built", b"refused"):
-            return verdict == b"refused"
+    for place in places_to_read(file):
+        with contextlib.suppress(OSError):
+            if (verdict := place.read_bytes()) in (b"built", b"refused"):
+                return verdict == b"refused"
     reached = _run_child(shader)
     if b"launching" not in reached:  # the child failed for another reason
         return False
     refused = b"built" not in reached
     with contextlib.suppress(OSError):
-        write_atomically(file, b"refused" if refused else b"built")
+        write_atomically(place_to_write(file), b"refused" if refused else b"built")
     return refused
 
 

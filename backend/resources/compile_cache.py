@@ -6,8 +6,13 @@ from pathlib import Path
 
 from metalrnn.backend import events
 from metalrnn.backend.errors import DeviceError
-from metalrnn.backend.resources import locks
-from metalrnn.backend.resources.storage import cache_dir, write_atomically
+from metalrnn.backend.resources import compile_notice, locks
+from metalrnn.backend.resources.storage import (
+    cache_dir,
+    place_to_write,
+    places_to_read,
+    write_atomically,
+)
 from metalrnn.refimpl._interrupts import interrupts_deferred
 
 
@@ -18,14 +23,17 @@ def cached(topic: str, what: str, inputs: Iterable[str], build: Callable[[], byt
     """
     key = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:32]
     file = cache_dir(topic) / f"{key}.bin"
-    if _is_intact(file):
-        return file
+    for place in places_to_read(file):
+        if _is_intact(place):
+            return place
     with locks.importing, interrupts_deferred():
         from filelock import FileLock  # slow to import, and it adds hooks to every fork
     try:
-        with FileLock(file.with_name(f"{key[:2]}.lock")):
+        file = place_to_write(file)
+        with FileLock(place_to_write(file.with_name(f"{key[:2]}.lock"))):
             if not _is_intact(file):
                 events.compile_log.info("compiling %s for device %r", what, topic)
+                compile_notice.say_once()
                 data = build()
                 write_atomically(file, data)
                 write_atomically(file.with_suffix(".sha256"), hashlib.sha256(data).digest())

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 
 from metalrnn.backend import events
-from metalrnn.backend.resources.storage import cache_dir, write_atomically
+from metalrnn.backend.resources import compile_notice, storage
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -14,13 +14,16 @@ class NumbaCache:
 
     def load(self, name: str) -> bytes | None:
         events.compiled()
-        try:
-            stored = (cache_dir("numba") / name).read_bytes()
-        except OSError:
-            return None
-        checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-        return payload if hashlib.sha256(payload).digest() == checksum else None
+        for place in storage.places_to_read(storage.cache_dir("numba") / name):
+            with contextlib.suppress(OSError):
+                stored = place.read_bytes()
+                checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+                if hashlib.sha256(payload).digest() == checksum:
+                    return payload
+        compile_notice.say_once()
+        return None
 
     def save(self, name: str, payload: bytes) -> None:
         with contextlib.suppress(OSError):  # a full disk costs the next process a compile
-            write_atomically(cache_dir("numba") / name, hashlib.sha256(payload).digest() + payload)
+            place = storage.place_to_write(storage.cache_dir("numba") / name)
+            storage.write_atomically(place, hashlib.sha256(payload).digest() + payload)

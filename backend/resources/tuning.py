@@ -5,7 +5,12 @@ import json
 import warnings
 from pathlib import Path
 
-from metalrnn.backend.resources.storage import cache_dir, write_atomically
+from metalrnn.backend.resources.storage import (
+    cache_dir,
+    place_to_write,
+    places_to_read,
+    write_atomically,
+)
 
 _FORMAT = 1
 
@@ -17,12 +22,14 @@ def path(device: str) -> Path:
 
 def save(device: str, digest: str, choices: dict[str, str]) -> None:
     record = {"format": _FORMAT, "device": device, "digest": digest, "choices": choices}
-    write_atomically(path(device), json.dumps(record, indent=1).encode())
+    write_atomically(place_to_write(path(device)), json.dumps(record, indent=1).encode())
 
 
 def load(device: str, digest: str) -> dict[str, str]:
     """The stored choices: none if there is no store, or if it is damaged or for other kernels."""
-    file = path(device)
+    if not (places := places_to_read(path(device))):
+        return {}
+    file = places[0]
     try:
         record = json.loads(file.read_bytes())
         choices = record["choices"]
@@ -34,6 +41,8 @@ def load(device: str, digest: str) -> dict[str, str]:
             problem = "is damaged"
     except FileNotFoundError:
         return {}
+    except PermissionError:
+        problem = "this user may not read"
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         problem = "is damaged"
     warnings.warn(f"ignoring {file}, which {problem}: run `metalrnn tune` again", stacklevel=2)

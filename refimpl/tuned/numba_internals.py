@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import llvmlite
 import numba
 from numba.core import event, types
 from numba.core.ccallback import CFunc
@@ -25,6 +26,13 @@ from metalrnn.refimpl._interrupts import interrupts_deferred
 from metalrnn.refimpl.tuned import cache_keys
 
 _log = logging.getLogger("metalrnn.compile")
+
+# Numba's settings that change the machine code. The CPU's name and features are in `magic_tuple`.
+_SETTINGS = (
+    *("OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DISABLE_INTEL_SVML", "BOUNDSCHECK"),
+    *("LLVM_REFPRUNE_PASS", "LLVM_REFPRUNE_FLAGS", "DEBUG_NRT", "DEBUG_JIT"),
+    *("DEBUGINFO_DEFAULT", "EXTEND_VARIABLE_LIFETIMES", "ENABLE_PROFILING"),
+)
 
 # Gives the `jit.Store`, if there is one.
 GetStore = Callable[[], Any]
@@ -105,9 +113,8 @@ class _DiskCache:
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if result.library.has_dynamic_globals:
-            raise TypeError(f"{self._function.__name__} holds an address, and cannot be cached")
-        if store := self._store():
+        # Unoptimised code may hold addresses in this process, which mean nothing in another.
+        if (store := self._store()) and not result.library.has_dynamic_globals:
             store.save(self._name(signature, result.codegen), dumps(result._reduce()))
 
     def flush(self) -> None:
@@ -119,7 +126,8 @@ class _DiskCache:
             str(signature),
             codegen.magic_tuple(),
             numba.__version__,
-            numba.config.BOUNDSCHECK,
+            llvmlite.__version__,
+            [getattr(numba.config, name, None) for name in _SETTINGS],
             sys.version,
         )
         digest = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
