@@ -152,7 +152,7 @@ def _stored(node: "Node", role: str, axes: int) -> NDArray[Any]:
         raise ValueError(f"input {role} is missing")
     if (array := node.constant(name)) is None:
         raise ValueError(f"input {role} must be stored in the model, and {name!r} is not")
-    array = widened(array)
+    array = np.asarray(widened(array))
     if array.dtype.kind != "f" or array.ndim != axes or not array.size:
         raise ValueError(
             f"input {role} must be floats with {axes} axes, none empty; "

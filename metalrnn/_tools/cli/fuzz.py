@@ -61,6 +61,7 @@ def _positive(context: click.Context, option: click.Parameter, value: float | No
     callback=_positive,
     help="The seconds after which a case has hung.",
 )
+@click.option("--kernels", is_flag=True, help="Also list how often each kernel was launched.")
 def command(
     device: str | None,
     target: str | None,
@@ -70,6 +71,7 @@ def command(
     out: Path,
     replay: Path | None,
     timeout: float,
+    kernels: bool,
 ) -> None:
     """Check a device, or any other LSTM, GRU or RNN, against the float64 reference.
 
@@ -86,7 +88,10 @@ def command(
             _require_writable(out)
         chosen = Target("auto" if device is None else device, target)
         with announcing_compiles(), Worker(chosen, timeout) as worker:
-            status = _replay(worker, case) if case else _search(worker, seed, cases, seconds, out)
+            if case:
+                status = _replay(worker, case)
+            else:
+                status = _search(worker, seed, cases, seconds, out, kernels)
     except (casefile.CaseFileError, TargetError) as error:
         raise Unusable(str(error)) from None
     except KeyboardInterrupt:
@@ -94,22 +99,25 @@ def command(
     sys.exit(status)
 
 
-def _search(worker: Worker, seed: int, cases: int | None, seconds: float | None, out: Path) -> int:
-    click.echo(f"Fuzzing {worker.abilities.name} with seed {seed}")
+def _search(
+    worker: Worker, seed: int, cases: int | None, seconds: float | None, out: Path, kernels: bool
+) -> int:
+    name = worker.abilities.name
     pace = 0.1 if sys.stderr.isatty() else 10.0  # a log should not fill up with the bar
-    with tqdm(total=cases, unit=" cases", leave=False, mininterval=pace) as bar:
+    with tqdm(
+        desc=f"Fuzzing {name}", total=cases, unit=" cases", leave=False, mininterval=pace
+    ) as bar:
         summary = fuzz(worker, seed, cases, seconds, bar.update)
-    click.echo(report.summary(summary))
+    click.echo(report.summary(summary, name, seed, kernels))
     if summary.finding is None:
         if summary.interrupted:
             return _INTERRUPTED
         if not summary.checked:
             raise TargetError("nothing was checked: the target refused every call")
-        click.echo("No findings.")
         return 0
 
     finding = summary.finding
-    click.echo(f"\nCase {finding.number + 1} failed. Shrinking it; Ctrl-C keeps it as it is.")
+    click.echo("\nShrinking the case; Ctrl-C keeps it as it is.")
     try:
         finding = shrink(worker, seed, finding)
     except KeyboardInterrupt:
@@ -135,17 +143,19 @@ def _save(worker: Worker, finding: Finding, seed: int, out: Path) -> str:
 
 
 def _replay(worker: Worker, case: Case) -> int:
-    click.echo(f"Replaying on {worker.abilities.name}")
+    click.echo(f"Replaying on {worker.abilities.name}", err=True)
+    note = ""
     if not worker.abilities.float64 and in_float32(case) != case:
-        click.echo("This device has no float64, so the case runs in float32.")
+        note = "This device has no float64, so the case runs in float32.\n"
         case = in_float32(case)
     outcome = run_with_retry(worker, case)
     if outcome.problem is not None:
+        click.echo(f"FAILED: the case has a finding.\n{note}", nl=False)
         _explain(worker, Finding(case, outcome.problem))
         return 1
     if outcome.skipped:
         raise TargetError(f"the target lacks what this case needs: {', '.join(outcome.skipped)}")
-    click.echo("The case passes.")
+    click.echo(f"The case passes.\n{note}", nl=False)
     return 0
 
 

@@ -10,24 +10,34 @@ _KINDS |= {"gates": "gates", "program": "tensor programs"}
 _SIZES = {"steps": "T", "batch": "B", "input_size": "I", "hidden_size": "H"}
 
 
-def summary(run: Summary) -> str:
-    calls = ", ".join(f"{run.calls[k]:,} {name}" for k, name in _KINDS.items() if run.calls[k])
-    ending = ", interrupted" if run.interrupted else ""
-    lines = []
-    if run.known_kernels:
-        lines.append("Launches of each kernel:")
-        lines += [f"{count:>11,}  {name}" for name, count in sorted(run.kernels.items())]
-        if run.unreached:
-            lines += ["Never reached:", *(f"{0:>11}  {name}" for name in run.unreached)]
-        known = len(run.known_kernels)
-        lines.append(f"Reached {known - len(run.unreached)} of {known} kernels.")
-    lines.append(
-        f"{run.cases:,} cases in {run.seconds:.1f} s{ending}; {run.sequences:,} sequences."
-    )
-    lines.append(f"Calls: {calls or 'none'}.")
+def verdict(run: Summary) -> str:
+    if run.finding is not None:
+        return f"FAILED: case {run.finding.number + 1} has a finding."
+    if not run.checked:
+        return "Nothing was checked."
+    return "No findings before the interrupt." if run.interrupted else "No findings."
+
+
+def summary(run: Summary, name: str, seed: int, list_kernels: bool) -> str:
+    """The verdict, and then what the run covered."""
+    calls = ", ".join(f"{run.calls[k]:,} {title}" for k, title in _KINDS.items() if run.calls[k])
+    lines = [
+        verdict(run),
+        f"{run.cases:,} cases in {run.seconds:.1f} s on {name} with seed {seed}; "
+        f"{run.sequences:,} sequences.",
+        f"Calls: {calls or 'none'}.",
+    ]
     if run.skipped:
         lines.append(f"Of those, {run.skipped.total():,} were skipped, since the target lacks:")
         lines += [f"{count:>11,}  {option}" for option, count in run.skipped.most_common()]
+    if known := len(run.known_kernels):
+        reached = f"Reached {known - len(run.unreached)} of {known} kernels"
+        lines.append(f"{reached}." if list_kernels else f"{reached}; --kernels lists them.")
+        if list_kernels:
+            lines.append("Launches of each kernel:")
+            lines += [f"{count:>11,}  {kernel}" for kernel, count in sorted(run.kernels.items())]
+            if run.unreached:
+                lines += ["Never reached:", *(f"{0:>11}  {kernel}" for kernel in run.unreached)]
     return "\n".join(lines)
 
 

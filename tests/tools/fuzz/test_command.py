@@ -29,14 +29,21 @@ def saved(folder):
 def test_a_clean_run_counts_the_kernels_and_leaves_no_files(fuzz, tmp_path):
     result = fuzz("--device", "cpu", "--cases", 5)
     assert result.exit_code == 0
-    assert re.search(r"Never reached:\n +0  \w+.*Reached \d+ of \d+ kernels", result.stdout, re.S)
-    assert "5 cases in" in result.stdout
+    verdict, cases, _, kernels = result.stdout.splitlines()
+    assert verdict == "No findings." and cases.startswith("5 cases in")
+    assert re.fullmatch(r"Reached \d+ of \d+ kernels; --kernels lists them.", kernels)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_kernels_are_listed_on_request(fuzz):
+    listing = fuzz("--device", "cpu", "--cases", 2, "--kernels").stdout
+    assert re.search(r"each kernel:\n +[1-9].*Never reached:\n +0  \w+", listing, re.S)
 
 
 def test_a_finding_is_saved_and_replays_on_any_target(fuzz, tmp_path):
     result = fuzz(*target("OutputTransposed"), "--out", "new/folder")
     assert result.exit_code == 1
+    assert result.stdout.startswith("FAILED: case ")
     assert "y is wrong: got shape" in result.stdout
     assert "```python" in result.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["new"]
