@@ -166,7 +166,10 @@ class _Route:
         yield _tally("NaN", len(about_nan), "keep a NaN, and only in its row", nan_problems)
 
     def _fuzz(self, worker: Worker, option: str) -> Check:
-        summary = fuzz(worker, 0, FUZZ_CASES, FUZZ_SECONDS, after_case=self._on_step)
+        for _ in range(2):  # first compiles can take up all the time of the first run
+            summary = fuzz(worker, 0, FUZZ_CASES, FUZZ_SECONDS, after_case=self._on_step)
+            if summary.finding or summary.cases >= min(FUZZ_CASES, FEWEST_FUZZ_CASES):
+                break
         verb = "match the reference"
         if known := len(summary.known_kernels):
             verb += f", on {known - len(summary.unreached)} of {known} kernels"
