@@ -36,7 +36,7 @@ def set_num_threads(n: int | None) -> None:
 
 
 def cores() -> int:
-    """How many this process may run on."""
+    """The number of cores that this process may run on."""
     return min(len(affinity.allowed_cores()), MAX_THREADS)
 
 
