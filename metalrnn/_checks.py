@@ -122,7 +122,7 @@ def lengths(value: Any, T: int, B: int, batched: bool = True) -> NDArray[np.int3
     return given.astype(np.int32)
 
 
-def resets(value: Any, expected: tuple[int, ...]) -> NDArray[np.bool_]:
+def resets(value: Any, expected: tuple[Any, ...]) -> NDArray[np.bool_]:
     """`expected` is the shape of the input without its last axis."""
     given = array("resets", value, "b", "booleans")
     shape("resets", given.shape, expected, "the input's without its last axis")

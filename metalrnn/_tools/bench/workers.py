@@ -5,6 +5,7 @@ each library has its own process, which is stopped while another has its turn.
 """
 
 import contextlib
+import logging
 import os
 import pickle
 import signal
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from typing import IO, ParamSpec, Self, TypeVar, cast
 
 from metalrnn._tools.bench import plan
+from metalrnn.backend import events
 from metalrnn.backend.cpu.threads import get_num_threads
 
 Arguments = ParamSpec("Arguments")
@@ -105,6 +107,7 @@ def _send(pipe: IO[bytes], message: object) -> None:
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not get among the replies
+    events.compile_log.setLevel(logging.WARNING)  # or each worker would announce its compiles
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             function, args, kwargs = pickle.load(sys.stdin.buffer)
