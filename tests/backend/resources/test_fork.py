@@ -16,8 +16,8 @@ PLACES = {
         sys.meta_path.insert(0, Finder())
     """,
     "compiling": """
-        from metalrnn.refimpl.tuned import jit as _jit
-        _jit.compile_listeners.append(pause)
+        from metalrnn.backend.resources.numba_cache import NumbaCache
+        NumbaCache.load = after_a_pause(NumbaCache.load)  # called under the compiler's lock
     """,
     "asking LLVM for the CPU's name": """
         import metalrnn.backend.cpu.device
