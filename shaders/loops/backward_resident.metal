@@ -21,46 +21,23 @@ inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint start, ui
                   is_reset(q, p.bounds, resets, t), row};
 }
 
-[[max_total_threads_per_threadgroup(MR_THREADS)]]
-kernel void backward_resident(constant Params& p [[buffer(0)]],
-                              device uint* stamps [[buffer(1)]],
-                              device const float4* packed [[buffer(2)]],
-                              device const float* saved [[buffer(3)]],
-                              device const int* lengths [[buffer(4)]],     // (B,)
-                              device const uchar* resets [[buffer(5)]],    // (T, B)
-                              device const int* starts [[buffer(6)]],      // (T + 1,)
-                              device const float* grad_y [[buffer(7)]],    // (T, B, D*H)
-                              device const float* grad_h_n [[buffer(8)]],  // (D, B, H)
-                              device const float* grad_c_n [[buffer(9)]],
-                              device float* grad_h0 [[buffer(10)]],  // (D, B, H): also the carry
-                              device float* grad_c0 [[buffer(11)]],
-                              device Slots* grads [[buffer(12)]],  // (T, B, D, H): of the slots
-                              uint tid [[thread_position_in_threadgroup]],
-                              uint group [[threadgroup_position_in_grid]],
-                              uint threads [[threads_per_threadgroup]]) {
-    // Steps take the two in turn, so that none is written while a slower thread still reads it.
-    threadgroup float4 vectors[2][MR_SIZE * MR_SLOTS / 4];
-    if (!begin_group(stamps, group, tid, threads)) return;
-    const Sizes n = p.n;
-    const uint index = p.range.first_group + group, j = tid / MR_LANES;
-    const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
-    const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
-    Weights<4 * MR_LANES> weights;
-    weights.load(packed + packed_hh(n, q.d), n.slot_quads, ceil_div(n.H, 4), tid);
+typedef Weights<4 * MR_LANES> OwnWeights;
 
-    const uint h_at = p.grad_h0 + state_row(n, q) * n.H + j;
-    const bool fresh = p.range.first == 0;
-    const uint onward = q.d == 0 ? -1 : 1;
-    State grad = zero_state();
-    if (owns) {
-        grad.h = fresh ? or_zero(grad_h_n, p.grad_h_n, q.d, q.b, j) : grad_h0[h_at];
-        if (fresh) take_c(grad, n, q, j, grad_c_n, p.grad_c_n);
-        else load_c(grad, n, q, j, grad_c0 + p.grad_c0);
-    }
+// As in the forward pass, dense input has its own copy of the loop.
+template <bool PACKED>
+inline void undo_steps(constant Params& p, Sequence q, thread OwnWeights& weights,
+                       thread State& grad, device const float* saved, device const uchar* resets,
+                       device const float* grad_y, device Slots* grads, threadgroup float4* vectors,
+                       uint tid) {
+    if (!PACKED) q.starts_end = 0;
+    const Sizes n = p.n;
+    const uint j = tid / MR_LANES;
+    const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
     // Its `start`, which says where they are, is loaded as much earlier again.
     const Steps steps = stored_steps(n, p.range, q, 1 - q.d);
+    const uint onward = q.d == 0 ? -1 : 1;
     uint t = time_undone(n, q.d, steps.first), left = steps.count;
     Inputs inputs[MR_AHEAD];
     uint start[MR_AHEAD];
@@ -84,7 +61,8 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
                 grad.h += inputs[i].grad_y;
                 grad_slots = cell_backward(inputs[i].gates, inputs[i].entering, grad);
             }
-            if (leads) ((threadgroup Slots*)vectors[side])[j] = grad_slots;
+            threadgroup float4* current = vectors + side * (MR_SIZE * MR_SLOTS / 4);
+            if (leads) ((threadgroup Slots*)current)[j] = grad_slots;
             if (owns) grads[slots_index(n, inputs[i].row, j)] = grad_slots;
             if (owns && left > MR_AHEAD) {
                 const uint later = t + MR_AHEAD * onward;
@@ -93,13 +71,56 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
             start[i] = start_of(q, t + 2 * MR_AHEAD * onward);
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
-            const float recurrent = own_sum(weights.times(vectors[side], t, tid), j);
+            const float recurrent = own_sum(weights.times(current, t, tid), j);
             if (active) grad.h += recurrent;
             if (reset) grad = zero_state();
             t += onward;
             side ^= 1;
             left--;
         }
+    }
+}
+
+[[max_total_threads_per_threadgroup(MR_THREADS)]]
+kernel void backward_resident(constant Params& p [[buffer(0)]],
+                              device uint* stamps [[buffer(1)]],
+                              device const float4* packed [[buffer(2)]],
+                              device const float* saved [[buffer(3)]],
+                              device const int* lengths [[buffer(4)]],     // (B,)
+                              device const uchar* resets [[buffer(5)]],    // (T, B)
+                              device const int* starts [[buffer(6)]],      // (T + 1,)
+                              device const float* grad_y [[buffer(7)]],    // (T, B, D*H)
+                              device const float* grad_h_n [[buffer(8)]],  // (D, B, H)
+                              device const float* grad_c_n [[buffer(9)]],
+                              device float* grad_h0 [[buffer(10)]],  // (D, B, H): also the carry
+                              device float* grad_c0 [[buffer(11)]],
+                              device Slots* grads [[buffer(12)]],  // (T, B, D, H): of the slots
+                              uint tid [[thread_position_in_threadgroup]],
+                              uint group [[threadgroup_position_in_grid]],
+                              uint threads [[threads_per_threadgroup]]) {
+    // Steps take its halves in turn, so that neither is written while a slower thread reads it.
+    threadgroup float4 vectors[2 * MR_SIZE * MR_SLOTS / 4];
+    if (!begin_group(stamps, group, tid, threads)) return;
+    const Sizes n = p.n;
+    const uint index = p.range.first_group + group, j = tid / MR_LANES;
+    const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
+    const bool owns = tid % MR_LANES == 0 && j < n.H;
+    OwnWeights weights;
+    weights.load(packed + packed_hh(n, q.d), n.slot_quads, ceil_div(n.H, 4), tid);
+
+    const uint h_at = p.grad_h0 + state_row(n, q) * n.H + j;
+    const bool fresh = p.range.first == 0;
+    State grad = zero_state();
+    if (owns) {
+        grad.h = fresh ? or_zero(grad_h_n, p.grad_h_n, q.d, q.b, j) : grad_h0[h_at];
+        if (fresh) take_c(grad, n, q, j, grad_c_n, p.grad_c_n);
+        else load_c(grad, n, q, j, grad_c0 + p.grad_c0);
+    }
+
+    if (q.starts_end == 0) {
+        undo_steps<false>(p, q, weights, grad, saved, resets, grad_y, grads, vectors, tid);
+    } else {
+        undo_steps<true>(p, q, weights, grad, saved, resets, grad_y, grads, vectors, tid);
     }
     if (owns) {
         grad_h0[h_at] = grad.h;

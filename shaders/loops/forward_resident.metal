@@ -12,40 +12,18 @@ inline Slots recurrent_slots(float4 part, uint j) {
 #endif
 }
 
-[[max_total_threads_per_threadgroup(MR_THREADS)]]
-kernel void forward_resident(constant Params& p [[buffer(0)]],
-                             device uint* stamps [[buffer(1)]],
-                             device const float4* packed [[buffer(2)]],
-                             device Slots* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
-                             device const int* lengths [[buffer(4)]],   // (B,)
-                             device const uchar* resets [[buffer(5)]],  // (T, B)
-                             device const int* starts [[buffer(6)]],    // (T + 1,)
-                             device const float* h0 [[buffer(7)]],      // (D, B, H)
-                             device const float* c0 [[buffer(8)]],
-                             device float* y [[buffer(9)]],    // (T, B, D, H)
-                             device float* h_n [[buffer(10)]],  // (D, B, H), also between launches
-                             device float* c_n [[buffer(11)]],
-                             uint tid [[thread_position_in_threadgroup]],
-                             uint group [[threadgroup_position_in_grid]],
-                             uint threads [[threads_per_threadgroup]]) {
-    // Steps take the two in turn, so that none is written while a slower thread still reads it.
-    threadgroup float4 vectors[2][MR_SIZE / 4];
-    if (!begin_group(stamps, group, tid, threads)) return;
-    const Sizes n = p.n;
-    const uint index = p.range.first_group + group, j = tid / MR_LANES;
-    const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
-    const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
-    Weights<UNITS_A_QUAD * MR_LANES> weights;
-    weights.load(packed + packed_hh(n, q.d), ceil_div(n.H, 4), n.slot_quads, tid);
+typedef Weights<UNITS_A_QUAD * MR_LANES> OwnWeights;
 
-    const uint state_at = state_row(n, q) * n.H + j;
-    const bool fresh = p.range.first == 0;
-    State state = zero_state();
-    if (owns) {
-        state.h = fresh ? or_zero(h0, p.h0, q.d, q.b, j) : h_n[p.h_n + state_at];
-        if (fresh) take_c(state, n, q, j, c0, p.c0);
-        else load_c(state, n, q, j, c_n + p.c_n);
-    }
+// A step is so short that looking for packed rows would slow it by up to a half. So dense input has
+// its own copy of the loop, which does not look.
+template <bool PACKED>
+inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weights,
+                       thread State& state, device Slots* slots, device const uchar* resets,
+                       device float* y, threadgroup float4* vectors, uint tid) {
+    if (!PACKED) q.starts_end = 0;
+    const Sizes n = p.n;
+    const uint j = tid / MR_LANES;
+    const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
     // Its `start`, which says where they are, is loaded as much earlier again.
@@ -69,10 +47,11 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
             const uint at = slots_index(n, row[i] - origin, j), unit = row[i] * n.H + j;
             row[i] = step_row(n, q, t + MR_AHEAD * onward, start[i]);
             if (reset[i]) state = zero_state();
-            if (leads) ((threadgroup float*)vectors[side])[j] = state.h;
+            threadgroup float4* current = vectors + side * (MR_SIZE / 4);
+            if (leads) ((threadgroup float*)current)[j] = state.h;
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
-            const Slots recurrent = recurrent_slots(weights.times(vectors[side], t, tid), j);
+            const Slots recurrent = recurrent_slots(weights.times(current, t, tid), j);
             const State old = state;
             const Slots gates = cell_forward(inputs[i], recurrent, state);
             const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
@@ -90,6 +69,45 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
             left--;
         }
     }
+}
+
+[[max_total_threads_per_threadgroup(MR_THREADS)]]
+kernel void forward_resident(constant Params& p [[buffer(0)]],
+                             device uint* stamps [[buffer(1)]],
+                             device const float4* packed [[buffer(2)]],
+                             device Slots* slots [[buffer(3)]],  // from rnn_inputs; or `saved`
+                             device const int* lengths [[buffer(4)]],   // (B,)
+                             device const uchar* resets [[buffer(5)]],  // (T, B)
+                             device const int* starts [[buffer(6)]],    // (T + 1,)
+                             device const float* h0 [[buffer(7)]],      // (D, B, H)
+                             device const float* c0 [[buffer(8)]],
+                             device float* y [[buffer(9)]],    // (T, B, D, H)
+                             device float* h_n [[buffer(10)]],  // (D, B, H), also between launches
+                             device float* c_n [[buffer(11)]],
+                             uint tid [[thread_position_in_threadgroup]],
+                             uint group [[threadgroup_position_in_grid]],
+                             uint threads [[threads_per_threadgroup]]) {
+    // Steps take its halves in turn, so that neither is written while a slower thread reads it.
+    threadgroup float4 vectors[2 * MR_SIZE / 4];
+    if (!begin_group(stamps, group, tid, threads)) return;
+    const Sizes n = p.n;
+    const uint index = p.range.first_group + group, j = tid / MR_LANES;
+    const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
+    const bool owns = tid % MR_LANES == 0 && j < n.H;
+    OwnWeights weights;
+    weights.load(packed + packed_hh(n, q.d), ceil_div(n.H, 4), n.slot_quads, tid);
+
+    const uint state_at = state_row(n, q) * n.H + j;
+    const bool fresh = p.range.first == 0;
+    State state = zero_state();
+    if (owns) {
+        state.h = fresh ? or_zero(h0, p.h0, q.d, q.b, j) : h_n[p.h_n + state_at];
+        if (fresh) take_c(state, n, q, j, c0, p.c0);
+        else load_c(state, n, q, j, c_n + p.c_n);
+    }
+
+    if (q.starts_end == 0) take_steps<false>(p, q, weights, state, slots, resets, y, vectors, tid);
+    else take_steps<true>(p, q, weights, state, slots, resets, y, vectors, tid);
     if (owns) {
         h_n[p.h_n + state_at] = state.h;
         store_c(state, n, q, j, c_n + p.c_n);
