@@ -100,7 +100,8 @@ def test_a_short_fuzz_and_a_failed_optional_variant_are_notes(faulty_mac, monkey
     monkeypatch.setattr(_doctor, "fuzz", noting_fuzz)
     monkeypatch.setattr(_doctor, "FUZZ_CASES", 5)
     monkeypatch.setattr(catalog, "variants", lambda: [*TWO, OPTIONAL])
-    result = faulty_mac("source.replace('simdgroup_multiply_accumulate(', '(void)(')", "--json")
+    without_sums = "source.replace('simdgroup_multiply_accumulate(', '(void)(')"
+    result = faulty_mac(f"{without_sums} if 'void matmul' in source else source", "--json")
     checks = by_name(json.loads(result.stdout)["devices"]["metal"])
     assert result.exit_code == 0, result.output
     assert (checks["shaders"]["status"], checks["optional"]["status"]) == ("ok", "note")
