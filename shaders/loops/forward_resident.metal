@@ -12,6 +12,65 @@ inline Slots recurrent_slots(float4 part, uint j) {
 #endif
 }
 
+typedef Weights<UNITS_A_QUAD * MR_LANES> OwnWeights;
+
+// A step is so short that looking for packed rows would slow it by up to a half. So dense input has
+// its own copy of the loop, which does not look.
+template <bool PACKED>
+inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weights,
+                       thread State& state, device Slots* slots, device const uchar* resets,
+                       device float* y, threadgroup float4* vectors, uint tid) {
+    if (!PACKED) q.starts_end = 0;
+    const Sizes n = p.n;
+    const uint j = tid / MR_LANES;
+    const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
+
+    // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
+    // Its `start`, which says where they are, is loaded as much earlier again.
+    const Steps steps = stored_steps(n, p.range, q, q.d);
+    const uint onward = q.d == 0 ? 1 : -1, origin = rows_before_window(p, q);
+    uint t = time_of(n, q.d, steps.first), left = steps.count;
+    Slots inputs[MR_AHEAD];
+    uint reset[MR_AHEAD], row[MR_AHEAD], start[MR_AHEAD];
+#pragma unroll
+    for (uint i = 0; i < MR_AHEAD; i++) {
+        row[i] = step_row(n, q, t + i * onward);
+        start[i] = start_of(q, t + (MR_AHEAD + i) * onward);
+        inputs[i] = owns && i < left ? slots[slots_index(n, row[i] - origin, j)] : zero_slots();
+        reset[i] = is_reset(q, p.bounds, resets, t + i * onward);
+    }
+
+    for (uint side = 0; left > 0;) {
+#pragma unroll
+        for (uint i = 0; i < MR_AHEAD; i++) {
+            if (left == 0) break;
+            const uint at = slots_index(n, row[i] - origin, j), unit = row[i] * n.H + j;
+            row[i] = step_row(n, q, t + MR_AHEAD * onward, start[i]);
+            if (reset[i]) state = zero_state();
+            threadgroup float4* current = vectors + side * (MR_SIZE / 4);
+            if (leads) ((threadgroup float*)current)[j] = state.h;
+            threadgroup_barrier(mem_flags::mem_threadgroup);
+
+            const Slots recurrent = recurrent_slots(weights.times(current, t, tid), j);
+            const State old = state;
+            const Slots gates = cell_forward(inputs[i], recurrent, state);
+            const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
+            if (owns && left > MR_AHEAD) inputs[i] = slots[slots_index(n, row[i] - origin, j)];
+            reset[i] = is_reset(q, p.bounds, resets, t + MR_AHEAD * onward);
+            start[i] = start_of(q, t + 2 * MR_AHEAD * onward);
+
+            if (owns) y[p.y + unit] = active ? state.h : 0.0f;
+            if (saves) slots[at] = gates;
+            if (saves) ((device float*)slots)[p.saved.h + unit] = old.h;
+            if (saves) save_c(old, n, p.saved, unit, (device float*)slots);
+            if (!active) state = old;
+            t += onward;
+            side ^= 1;
+            left--;
+        }
+    }
+}
+
 [[max_total_threads_per_threadgroup(MR_THREADS)]]
 kernel void forward_resident(constant Params& p [[buffer(0)]],
                              device uint* stamps [[buffer(1)]],
@@ -28,14 +87,14 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
                              uint tid [[thread_position_in_threadgroup]],
                              uint group [[threadgroup_position_in_grid]],
                              uint threads [[threads_per_threadgroup]]) {
-    // Steps take the two in turn, so that none is written while a slower thread still reads it.
-    threadgroup float4 vectors[2][MR_SIZE / 4];
+    // Steps take its halves in turn, so that neither is written while a slower thread reads it.
+    threadgroup float4 vectors[2 * MR_SIZE / 4];
     if (!begin_group(stamps, group, tid, threads)) return;
     const Sizes n = p.n;
     const uint index = p.range.first_group + group, j = tid / MR_LANES;
     const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
-    const bool leads = tid % MR_LANES == 0, owns = leads && j < n.H;
-    Weights<UNITS_A_QUAD * MR_LANES> weights;
+    const bool owns = tid % MR_LANES == 0 && j < n.H;
+    OwnWeights weights;
     weights.load(packed + packed_hh(n, q.d), ceil_div(n.H, 4), n.slot_quads, tid);
 
     const uint state_at = state_row(n, q) * n.H + j;
@@ -47,46 +106,8 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
         else load_c(state, n, q, j, c_n + p.c_n);
     }
 
-    // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
-    const Steps steps = stored_steps(n, p.range, q, q.d);
-    const uint onward = q.d == 0 ? 1 : -1, origin = rows_before_window(p, q);
-    uint t = time_of(n, q.d, steps.first), left = steps.count;
-    Slots inputs[MR_AHEAD];
-    uint reset[MR_AHEAD], row[MR_AHEAD];
-#pragma unroll
-    for (uint i = 0; i < MR_AHEAD; i++) {
-        row[i] = i < left ? step_row(n, q, t + i * onward) : 0;
-        inputs[i] = owns && i < left ? slots[slots_index(n, row[i] - origin, j)] : zero_slots();
-        reset[i] = is_reset(q, p.bounds, resets, t + i * onward);
-    }
-
-    for (uint side = 0; left > 0;) {
-#pragma unroll
-        for (uint i = 0; i < MR_AHEAD; i++) {
-            if (left == 0) break;
-            const uint at = slots_index(n, row[i] - origin, j), unit = row[i] * n.H + j;
-            if (left > MR_AHEAD) row[i] = step_row(n, q, t + MR_AHEAD * onward);
-            if (reset[i]) state = zero_state();
-            if (leads) ((threadgroup float*)vectors[side])[j] = state.h;
-            threadgroup_barrier(mem_flags::mem_threadgroup);
-
-            const Slots recurrent = recurrent_slots(weights.times(vectors[side], t, tid), j);
-            const State old = state;
-            const Slots gates = cell_forward(inputs[i], recurrent, state);
-            const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
-            if (owns && left > MR_AHEAD) inputs[i] = slots[slots_index(n, row[i] - origin, j)];
-            reset[i] = is_reset(q, p.bounds, resets, t + MR_AHEAD * onward);
-
-            if (owns) y[p.y + unit] = active ? state.h : 0.0f;
-            if (saves) slots[at] = gates;
-            if (saves) ((device float*)slots)[p.saved.h + unit] = old.h;
-            if (saves) save_c(old, n, p.saved, unit, (device float*)slots);
-            if (!active) state = old;
-            t += onward;
-            side ^= 1;
-            left--;
-        }
-    }
+    if (q.starts_end == 0) take_steps<false>(p, q, weights, state, slots, resets, y, vectors, tid);
+    else take_steps<true>(p, q, weights, state, slots, resets, y, vectors, tid);
     if (owns) {
         h_n[p.h_n + state_at] = state.h;
         store_c(state, n, q, j, c_n + p.c_n);
