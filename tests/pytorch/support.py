@@ -118,5 +118,27 @@ def plain_call(module, draw):
     return module(draw(*leading, module.input_size), draw.state(module, B))
 
 
+def of_one_vector(module, tensors, call):
+    """`call(module, *tensors)` as a function of one vector, and that vector with the parameters.
+
+    Torch's gradient checks make a backward pass for each input and result, so one of each is quick.
+    """
+    names, weights = zip(*module.named_parameters(), strict=True)
+    parts = [*tensors, *weights]
+
+    def function(vector):
+        pieces = vector.split([part.numel() for part in parts])
+        values = [piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)]
+        own = dict(zip(names, values[len(tensors) :], strict=True))
+
+        def with_weights(*args, **kwargs):
+            return torch.func.functional_call(module, own, args, kwargs)
+
+        results = floats(call(with_weights, *values[: len(tensors)]))
+        return torch.cat([result.flatten() for result in results])
+
+    return function, torch.cat([part.detach().flatten() for part in parts]).requires_grad_()
+
+
 def map_state(function, state):
     return tuple(map(function, state)) if isinstance(state, tuple) else function(state)

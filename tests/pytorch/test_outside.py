@@ -9,7 +9,15 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import metalrnn.torch as mt
-from tests.pytorch.support import CELLS, LAYERS, Draw, assert_tensors_close, compare, floats
+from tests.pytorch.support import (
+    CELLS,
+    LAYERS,
+    Draw,
+    assert_tensors_close,
+    compare,
+    floats,
+    of_one_vector,
+)
 
 # Importing PyTorch's test helpers would freeze `torch.backends`' flags for the whole process.
 with torch.backends.__allow_nonbracketed_mutation():
@@ -46,21 +54,17 @@ def test_pytorchs_samples(info, target):
 @pytest.mark.parametrize("check", [torch.autograd.gradcheck, torch.autograd.gradgradcheck])
 def test_pytorchs_samples_pass_its_gradient_checks(info, check):
     settings = SETTINGS | {"dtype": torch.float64, "requires_grad": True}
-    for number, sample in enumerate(info.module_inputs_func(info, **settings)):
+    for sample in info.module_inputs_func(info, **settings):
         module = construct(getattr(mt, info.module_cls.__name__), sample).double()
-        args, kwargs = sample.forward_input.args, sample.forward_input.kwargs
-        given = [tensor.requires_grad_() for tensor in floats((args, kwargs))]
+        example = sample.forward_input.args, sample.forward_input.kwargs
 
-        def call(*tensors, module=module, example=(args, kwargs)):
-            remaining = iter(tensors)  # the parameters come last, and are moved in place
+        def call(module, *tensors, example=example):
+            remaining = iter(tensors)
             args, kwargs = tree_map_only(torch.Tensor, lambda _: next(remaining), example)
-            return tuple(floats(module(*args, **kwargs)))
+            return module(*args, **kwargs)
 
-        tensors = *given, *module.parameters()
-        # These two repeat the backward pass for each result, which is slow for a second derivative.
-        more = check is torch.autograd.gradcheck or number == 0
-        extras = {"check_batched_grad": more, "check_undefined_grad": more}
-        assert check(call, tensors, fast_mode=True, **extras)
+        function, vector = of_one_vector(module, floats(example), call)
+        assert check(function, vector, fast_mode=True, check_batched_grad=True)
 
 
 @pytorch_modules

@@ -19,6 +19,7 @@ from tests.pytorch.support import (
     assert_tensors_close,
     compare,
     floats,
+    of_one_vector,
     plain_call,
 )
 
@@ -72,12 +73,7 @@ def test_lengths_resets_and_dropout_against_differences_of_the_kernels_gradients
     module = mt.convert(kind(I, H, 3, dropout=0.4, bidirectional=True)).double()
     draw = Draw(torch.float64)
     inputs = draw(T, B, I), *floats(draw.state(module, B))
-
-    def call(*tensors):  # gradcheck moves the parameters in place
-        return ragged(module, *tensors[: len(inputs)])
-
-    tensors = *inputs, *module.parameters()
-    assert torch.autograd.gradgradcheck(call, tensors, fast_mode=True, check_undefined_grad=False)
+    assert torch.autograd.gradgradcheck(*of_one_vector(module, inputs, ragged), fast_mode=True)
 
 
 @pytest.mark.parametrize("kind", LAYERS)
