@@ -1,28 +1,22 @@
 """What the PyTorch front end knows of each cell, besides its module's class."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
 class TorchCell(NamedTuple):
-    """A cell in torch's terms and in ONNX's.
+    """A cell in torch's terms.
 
     Attributes:
         step: The next state from W_ih x + b_ih, W_hh h + b_hh and the state, in plain torch.
         aten: Torch's operator for a stack of layers. With "_cell" added, that for one step.
-        onnx: The ONNX operator.
-        onnx_gates: For each gate in ONNX's order, its position in torch's.
-        onnx_attributes: For a number of directions, what makes the operator compute as torch does.
     """
 
     step: Callable[..., tuple[Tensor, ...]]
     aten: str
-    onnx: str
-    onnx_gates: tuple[int, ...]
-    onnx_attributes: Callable[[int], Mapping[str, Any]] = lambda directions: {}
 
 
 def _lstm(from_x: Tensor, from_h: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, ...]:
@@ -48,10 +42,8 @@ def _rnn_relu(from_x: Tensor, from_h: Tensor, h: Tensor) -> tuple[Tensor, ...]:
 
 # The keys are those of `backend.cells.BY_NAME`.
 BY_NAME = {
-    "lstm": TorchCell(_lstm, "lstm", "LSTM", (0, 3, 1, 2)),
-    "gru": TorchCell(_gru, "gru", "GRU", (1, 0, 2), lambda _: {"linear_before_reset": 1}),
-    "rnn_tanh": TorchCell(_rnn_tanh, "rnn_tanh", "RNN", (0,)),
-    "rnn_relu": TorchCell(
-        _rnn_relu, "rnn_relu", "RNN", (0,), lambda count: {"activations": ["Relu"] * count}
-    ),
+    "lstm": TorchCell(_lstm, "lstm"),
+    "gru": TorchCell(_gru, "gru"),
+    "rnn_tanh": TorchCell(_rnn_tanh, "rnn_tanh"),
+    "rnn_relu": TorchCell(_rnn_relu, "rnn_relu"),
 }

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from torch.nn.functional import dropout
 from torch.nn.utils.rnn import PackedSequence
 
+from metalrnn._layers.conventions import CONVENTIONS
 from metalrnn.backend.program import LENGTHS, RESETS, X
 from metalrnn.torch import _cells, _equations
 from metalrnn.torch._call import (
@@ -22,6 +23,8 @@ from metalrnn.torch._call import (
     title,
     weights_by_layer,
 )
+
+_CONVENTIONS = {cell.name: conventions for cell, conventions in CONVENTIONS.items()}
 
 
 def is_exporting() -> bool:
@@ -91,7 +94,7 @@ def _check(options: Options, resets: Tensor | None) -> None:
 
 def _weights(options: Options, directions: Sequence[dict[str, Tensor]]) -> list[Tensor | None]:
     """ONNX's W (D, G*H, I), R (D, G*H, H) and B (D, 2*G*H). Exporters fold them into constants."""
-    order, H = _cells.BY_NAME[options.cell].onnx_gates, options.hidden_size
+    order, H = _gate_order(options), options.hidden_size
 
     def joined(*fields: str) -> Tensor:
         rows = [
@@ -116,7 +119,7 @@ def _operator(options: Options, *tensors: Any) -> Sequence[Tensor]:
         )
     shapes = _result_shapes(options, tensors)
     return torch.onnx.ops.symbolic_multi_out(
-        _cells.BY_NAME[options.cell].onnx,
+        _CONVENTIONS[options.cell].onnx_operator,
         tensors,
         _attributes(options),
         dtypes=[tensors[0].dtype] * len(shapes),
@@ -128,7 +131,7 @@ def _attributes(options: Options) -> dict[str, Any]:
     return {
         "hidden_size": int(options.hidden_size),
         "direction": "bidirectional" if options.directions == 2 else "forward",
-        **_cells.BY_NAME[options.cell].onnx_attributes(options.directions),
+        **_cell_attributes(options),
     }
 
 
@@ -145,7 +148,7 @@ class _Traced(torch.autograd.Function):
     def forward(ctx: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
         # That exporter follows the model's branches on real values, so these must be right.
         x, W, R, B, lengths, *state = tensors
-        order = _cells.BY_NAME[options.cell].onnx_gates
+        order = _gate_order(options)
         back = [order.index(gate) for gate in range(len(order))]
         fields = [W, R, *([] if B is None else B.chunk(2, 1))]
         weights = [
@@ -167,7 +170,7 @@ class _Traced(torch.autograd.Function):
             f"{name}_{'i' if isinstance(value, int) else 's'}": value
             for name, value in _attributes(options).items()
         }
-        operator, outputs = _cells.BY_NAME[options.cell].onnx, 3 if has_c(options) else 2
+        operator, outputs = _CONVENTIONS[options.cell].onnx_operator, 3 if has_c(options) else 2
         return graph.op(operator, *inputs, outputs=outputs, **attributes)
 
 
@@ -176,3 +179,18 @@ def _absent(graph: Any) -> Any:
     value = graph.op("prim::Constant")
     value.setType(torch.OptionalType.ofTensor())
     return value
+
+
+def _gate_order(options: Options) -> list[int]:
+    """For each gate in ONNX's order, its position in torch's."""
+    conventions = _CONVENTIONS[options.cell]
+    return [conventions.gates.index(gate) for gate in conventions.onnx_gates]
+
+
+def _cell_attributes(options: Options) -> dict[str, Any]:
+    """What makes the operator compute as torch does. A choice of activation is spelled out."""
+    conventions = _CONVENTIONS[options.cell]
+    found: dict[str, Any] = {name: n for name, n in conventions.onnx_attributes.items() if n}
+    if conventions.options:
+        found["activations"] = list(conventions.onnx_activations) * options.directions
+    return found
