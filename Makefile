@@ -20,7 +20,7 @@ endif
 test-arm: export METALRNN_CACHE_DIR := $(CURDIR)/.venv-arm/cache
 test-arm: .venv-arm/ready
 	$(ARM)/python -m pytest tests/backend/cpu/test_kernels.py $(ARGS)
-	$(ARM)/python -m metalrnn fuzz --device cpu --seed 0 --cases 40
+	$(ARM)/python -m metalrnn fuzz --device cpu --seed 0 --cases 40 --timeout 300
 
 lint: .venv/ready
 	$(DEV)/ruff check .
