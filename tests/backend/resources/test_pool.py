@@ -103,9 +103,9 @@ def test_threads_never_share_a_block():
 
 def test_a_lease_that_outlives_the_pools_module_ends_quietly():
     script = (
-        "import atexit; from metalrnn.backend import leases;"
-        "lease = leases.Pool(bytearray, print, 2**20).take(8);"
-        "atexit.register(setattr, leases, '_PAGE', None)"  # as Python clears a module at exit
+        "import atexit; from metalrnn.backend.resources import pool;"
+        "lease = pool.Pool(bytearray, print, 2**20).take(8);"
+        "atexit.register(setattr, pool, '_PAGE', None)"  # as Python clears a module at exit
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
