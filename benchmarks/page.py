@@ -18,6 +18,9 @@ _NAMES |= {"metal-direct": "Apple GPU, direct", "emulator-direct": "Emulator, di
 
 
 def _title(report: Report) -> str:
+    threads = re.search(r"\d+ threads", report.machine.get("Host", ""))
+    if report.device == "cpu" and threads:
+        return f"CPU, {threads[0]}"
     return _NAMES[report.device] + (f", like {report.like}" if report.like else "")
 
 
