@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
-from metalrnn.backend.program import FIRST_WEIGHT
+from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
 from metalrnn.torch import _derivatives, _internals, _onnx, _operators
 from metalrnn.torch._call import Inputs, Options, result_count
 from metalrnn.torch._engine import Engine, engine
@@ -37,6 +37,8 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
             pass
     if _onnx.is_exporting():
         return _onnx.run(options, inputs)
+    if inputs[LENGTHS] is not None:  # the caller may refill them before the backward pass
+        inputs = *inputs[:LENGTHS], inputs[LENGTHS].clone(), *inputs[LENGTHS + 1 :]
     # The compiler and torch.jit.trace take the operator's own derivative. The trace must be the
     # same with gradients and without.
     if is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]

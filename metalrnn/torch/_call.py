@@ -6,6 +6,7 @@ The wording of the errors is torch.nn's, since users' code and tests match on it
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
@@ -114,6 +115,23 @@ def batch_size(options: Options, inputs: Inputs) -> Any:
     if options.axes == PACKED:
         return inputs[LENGTHS].shape[0]
     return steps_and_rows(options.axes, inputs[0].shape)[1]
+
+
+def check_alike(inputs: Inputs, dtype: torch.dtype, home: torch.device) -> None:
+    """The state and the weights must have the type and the device of x, which are given."""
+    for tensor in *inputs[:LENGTHS], *inputs[FIRST_WEIGHT:]:
+        if tensor is None or (tensor.dtype is dtype and tensor.device == home):
+            continue
+        name = "hidden" if any(tensor is part for part in inputs[:LENGTHS]) else "parameter"
+        if tensor.device != home:
+            raise RuntimeError(
+                f"Input and {name} tensors are not at the same device, found input tensor at "
+                f"{home} and {name} tensor at {tensor.device}"
+            )
+        raise RuntimeError(
+            f"Input and {name} tensors are not the same dtype, found input tensor with "
+            f"{dtype} and {name} tensor with {tensor.dtype}"
+        )
 
 
 def check_shapes(options: Options, inputs: Inputs) -> None:

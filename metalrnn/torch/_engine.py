@@ -18,7 +18,7 @@ from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS, SEED
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
 from metalrnn.torch import _binders, _indices
 from metalrnn.torch._binders import CPU, FLOATS, Pass
-from metalrnn.torch._call import Inputs, Options, check_shapes, result_count
+from metalrnn.torch._call import Inputs, Options, check_alike, check_shapes, result_count
 from metalrnn.torch._internals import is_profiling
 from metalrnn.torch._storages import checked
 
@@ -86,11 +86,7 @@ class Engine:
         return self._run(work, inputs, more)
 
     def _run(self, work: Pass, inputs: Inputs, more: Inputs) -> list[Tensor]:
-        dtype, home = self._dtype, self._home
-        for tensor in *inputs[:LENGTHS], *inputs[FIRST_WEIGHT:]:
-            if tensor is not None and not (tensor.dtype is dtype and tensor.device == home):
-                is_state = any(tensor is part for part in inputs[:LENGTHS])
-                raise self._mismatch("hidden" if is_state else "parameter", tensor)
+        check_alike(inputs, self._dtype, self._home)
         try:
             if is_profiling():
                 name = "backward" if work.mode == "backward" else "forward"
@@ -107,17 +103,6 @@ class Engine:
                 problem = f"Expected {name} size {shape}, got {list(weight.shape)}"
                 break
         raise RuntimeError(problem)
-
-    def _mismatch(self, name: str, tensor: Tensor) -> Exception:
-        if tensor.device != self._home:
-            return RuntimeError(
-                f"Input and {name} tensors are not at the same device, found input tensor at "
-                f"{self._home} and {name} tensor at {tensor.device}"
-            )
-        return RuntimeError(
-            f"Input and {name} tensors are not the same dtype, found input tensor with "
-            f"{self._dtype} and {name} tensor with {tensor.dtype}"
-        )
 
     def _packed_tables(self, inputs: Inputs, again: bool) -> list[Tensor]:
         """The lengths and the starts. Kernels take their addresses from them, unchecked."""

@@ -3,6 +3,7 @@
 Nothing else in the package may name one. The tests run once with all of them hidden.
 """
 
+import contextlib
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -103,9 +104,13 @@ def torchs_own_kernel(operator: Any, arguments: Sequence[Any]) -> Any:
 
 def without_lazy_zeros(grad: Tensor) -> Tensor | None:
     """Autograd's lazy zeros have no memory. None stands for zero."""
-    if _is_zero is None:
-        return grad + torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-    return None if _is_zero(grad) else grad
+    if _is_zero is not None:
+        return None if _is_zero(grad) else grad
+    # One with a real storage stays as it is: torch's addition would crash if that had been freed.
+    with contextlib.suppress(RuntimeError):
+        if type(grad) is Tensor and grad.untyped_storage().data_ptr() >= 0:
+            return grad
+    return grad + torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
 
 
 def weight_names(module: nn.RNNBase) -> list[str] | None:

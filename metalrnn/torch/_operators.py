@@ -9,7 +9,14 @@ from torch import Tensor
 from metalrnn.backend.axes import steps_and_rows
 from metalrnn.backend.network import saved_shapes
 from metalrnn.backend.program import FIRST_WEIGHT
-from metalrnn.torch._call import Inputs, Options, batch_size, check_shapes, state_shapes
+from metalrnn.torch._call import (
+    Inputs,
+    Options,
+    batch_size,
+    check_alike,
+    check_shapes,
+    state_shapes,
+)
 from metalrnn.torch._engine import engine
 
 # Raise it when a device's `saved_width` changes. It stands in the graph, so that code which was
@@ -80,6 +87,10 @@ def _rnn_fake(*arguments: Any) -> list[Tensor]:
     options, inputs, (saved_format,) = unpack(arguments)
     check_shapes(options, inputs)
     x = inputs[0]
+    # One meta tensor among real ones brings a call here too, and its results would be garbage.
+    check_alike(inputs, x.dtype, x.device)
+    if not x.is_meta and any(t is not None and t.is_meta for t in inputs):
+        raise RuntimeError(f"lengths and resets must have values for an input at {x.device}")
     features = options.directions * (options.proj_size or options.hidden_size)
     shapes = state_shapes(options, batch_size(options, inputs))
     if saved_format:

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import metalrnn as mr
 import metalrnn.torch as mt
-from tests.pytorch.support import B, H, I, T
+from tests.pytorch.support import B, H, I, Recorder, T
 
 x, h = torch.ones(T, B, I), torch.ones(1, B, H)
 rows, sizes = torch.ones(6, I), torch.tensor([3, 2, 1])
@@ -144,3 +144,17 @@ def test_a_gpu_refuses_float64(gpu):
 def test_a_call_past_the_limits_is_refused_at_once(target):
     huge = torch.ones(1, device=target.home).expand(2**31, 2**10, I)
     refuses((ValueError, MemoryError), "too large", target.convert(nn.LSTM(I, H)), huge)
+
+
+@pytest.mark.parametrize("stray", ["state", "weight", "lengths", "resets"])
+def test_one_meta_tensor_is_refused_under_a_mode_too(stray):
+    module, x = mt.GRU(4, 6), torch.randn(5, 3, 4)
+    given = {
+        "state": {"hx": torch.zeros(1, 3, 6, device="meta")},
+        "lengths": {"lengths": torch.ones(3, dtype=torch.int64, device="meta")},
+        "resets": {"resets": torch.ones(5, 3, dtype=torch.bool, device="meta")},
+    }
+    if stray == "weight":
+        module.bias_hh_l0 = torch.nn.Parameter(module.bias_hh_l0.to("meta"))
+    with Recorder(), pytest.raises(RuntimeError, match=r"same device|must have values"):
+        module(x, **given.get(stray, {}))
