@@ -37,8 +37,6 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
             pass
     if _onnx.is_exporting():
         return _onnx.run(options, inputs)
-    if inputs[LENGTHS] is not None:  # the caller may refill them before the backward pass
-        inputs = *inputs[:LENGTHS], inputs[LENGTHS].clone(), *inputs[LENGTHS + 1 :]
     # The compiler and torch.jit.trace take the operator's own derivative. The trace must be the
     # same with gradients and without.
     if is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -66,6 +64,8 @@ def _remember(ctx: Any, options: Options, inputs: Inputs, kept: Sequence[Tensor]
 def _remember_outputs(ctx: Any, options: Options, inputs: Inputs, outputs: Sequence[Any]) -> None:
     kept = outputs[result_count(options) :]
     ctx.mark_non_differentiable(*kept)
+    if inputs[LENGTHS] is not None:  # the caller may refill them before the backward pass
+        inputs = *inputs[:LENGTHS], inputs[LENGTHS].clone(), *inputs[LENGTHS + 1 :]
     _remember(ctx, options, inputs, kept)
 
 
