@@ -3,6 +3,7 @@
 import copy
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +16,10 @@ from tests.support import assert_close
 T, B, I, H = 5, 3, 4, 6
 LAYERS = (nn.LSTM, nn.GRU, nn.RNN)
 CELLS = (nn.LSTMCell, nn.GRUCell, nn.RNNCell)
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="torch 2.16 and later have no TorchScript"
+)
 
 
 class Target(NamedTuple):

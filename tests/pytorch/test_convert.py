@@ -25,6 +25,7 @@ from tests.pytorch.support import (
     T,
     assert_tensors_close,
     compare,
+    needs_torchscript,
     plain_call,
 )
 
@@ -173,6 +174,7 @@ def test_repr_shows_the_conversion(kind):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@needs_torchscript
 def test_a_scripted_module_is_left_alone_with_a_warning():
     with pytest.warns(UserWarning, match="TorchScript"):
         mt.convert(nn.Sequential(torch.jit.script(nn.GRUCell(I, H))))

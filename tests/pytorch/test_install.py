@@ -13,7 +13,17 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import metalrnn as mr
 import metalrnn.torch as mt
-from tests.pytorch.support import B, Draw, H, I, T, assert_tensors_close, observe, plain_call
+from tests.pytorch.support import (
+    B,
+    Draw,
+    H,
+    I,
+    T,
+    assert_tensors_close,
+    needs_torchscript,
+    observe,
+    plain_call,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "error:metalrnn.torch.install",
@@ -91,8 +101,9 @@ def test_a_cell_with_one_bias_and_unbatched_input(target):
 
 
 @pytest.mark.parametrize(
-    "compiled", [torch.jit.script, lambda m: torch.jit.trace(m, torch.ones(2, B, I))]
+    "compiled", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, torch.ones(2, B, I))]
 )
+@needs_torchscript
 def test_a_loaded_torchscript_model(compiled):
     def use(module, draw):
         return module(draw(B, T, I))
@@ -214,6 +225,7 @@ def test_a_wrong_call_gets_torchs_error(x):
     assert str(ours.value) == str(theirs.value)
 
 
+@needs_torchscript
 def test_what_is_saved_traced_or_exported_does_not_name_us():
     lstm, x = nn.LSTM(I, H), torch.randn(T, B, I)
     want = lstm(x)

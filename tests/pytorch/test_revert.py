@@ -22,6 +22,7 @@ from tests.pytorch.support import (
     I,
     T,
     assert_tensors_close,
+    needs_torchscript,
     observe,
     plain_call,
 )
@@ -112,6 +113,7 @@ def test_the_model_must_be_a_module(function):
         function({})
 
 
+@needs_torchscript
 def test_what_is_saved_inside_the_block_runs_without_metalrnn(tmp_path):
     lstm, x = mt.LSTM(I, H, 2), torch.randn(T, B, I)
     torch.save((x, lstm(x)[0].detach()), tmp_path / "example.pt")

@@ -25,6 +25,7 @@ from tests.pytorch.support import (
     assert_tensors_close,
     compare,
     floats,
+    needs_torchscript,
     plain_call,
 )
 
@@ -68,6 +69,7 @@ def test_a_default_device_does_not_move_the_results():
 
 @pytest.mark.parametrize("traced_on", [[3, 3], [4, 2]])
 @pytest.mark.parametrize("lengths", [[3, 3], [4, 2], [5, 1], [2, 2, 2], [4, 3, 1]])
+@needs_torchscript
 def test_a_trace_of_packed_input_holds_no_sizes(traced_on, lengths):
     class Model(nn.Module):
         def __init__(self, lstm):

@@ -11,7 +11,19 @@ from torch.autograd import forward_ad
 
 import metalrnn.torch as mt
 from metalrnn.torch import _internals, _operators
-from tests.pytorch.support import CELLS, LAYERS, B, H, I, Recorder, T, compare, floats, plain_call
+from tests.pytorch.support import (
+    CELLS,
+    LAYERS,
+    B,
+    H,
+    I,
+    Recorder,
+    T,
+    compare,
+    floats,
+    needs_torchscript,
+    plain_call,
+)
 
 
 def warmed(module, *arguments):
@@ -146,6 +158,7 @@ def test_wrong_arguments_are_still_refused():
 
 
 @torch.no_grad()
+@needs_torchscript
 def test_modes_and_transforms_that_begin_later_see_the_call():
     x = torch.ones(B, I)
     cell = warmed(mt.GRUCell(I, H), x)

@@ -15,6 +15,7 @@ from tests.pytorch.support import (
     T,
     assert_tensors_close,
     compare,
+    needs_torchscript,
     plain_call,
 )
 
@@ -167,6 +168,7 @@ def test_an_exported_model_takes_other_lengths_and_trains():
     compare(Tagger(), use, expected=eager)
 
 
+@needs_torchscript
 def test_a_traced_model_is_not_frozen_at_its_example():
     def use(model, draw):
         return eager(torch.jit.trace(model, torch.ones(2, 9, I)), draw)
@@ -174,6 +176,7 @@ def test_a_traced_model_is_not_frozen_at_its_example():
     compare(Tagger(), use, expected=eager)
 
 
+@needs_torchscript
 def test_torchscript_is_refused_with_advice():
     with pytest.raises(RuntimeError, match="use torch.export"):
         torch.jit.script(mt.convert(Tagger()))

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from metalrnn._tools.fuzz.protocol import Refused
+
 
 @contextlib.contextmanager
 def entered(mode: str) -> Iterator[None]:
@@ -141,6 +143,8 @@ def traced(mode: str, flat: Any, example: list[Any], weights: list[Any]) -> Call
     if mode in ("batched gradients", "higher derivatives"):
         return indirect_gradients(mode, flat, weights)
     if mode == "jit.trace":
+        if not hasattr(torch.jit, "trace"):  # from torch 2.16 on
+            raise Refused(mode)
 
         class Holder(torch.nn.Module):
             def forward(self, *tensors: torch.Tensor) -> Any:
