@@ -4,6 +4,7 @@ From 2.15 on, torch raises a failed command buffer itself, at the program's next
 wait. With an older torch only the kernels' stamps tell of a failure, and reading them is a wait.
 """
 
+import atexit
 import math
 import threading
 import weakref
@@ -68,7 +69,7 @@ class MpsLauncher:
         self._deferred: list[_Deferred] = []
         self._may_defer = 0
         self._spoilt: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
-        weakref.finalize(self, _report_at_exit, self._deferred)
+        atexit.register(_report_at_exit, self._deferred)  # a collection could come inside a trace
 
     def compile(self, shader: Shader) -> _Pipeline:
         try:

@@ -4,6 +4,7 @@ On a Mac, the tests that take `library` run on the real one too, as do the other
 `target`.
 """
 
+import gc
 import subprocess
 import sys
 import weakref
@@ -23,6 +24,7 @@ import metalrnn.torch as mt
 from metalrnn import refimpl
 from metalrnn.backend import preference
 from metalrnn.backend.launchers import apple, mps_stamps
+from metalrnn.backend.launchers.mps import MpsLauncher
 from metalrnn.torch import _indices
 from tests.backend.launchers.kernels import COPY, THREADS
 from tests.pytorch.mps_lookalike import Mps
@@ -251,3 +253,12 @@ def test_a_gpu_that_fails_the_self_check_gives_way_to_the_cpu(mps, fault, value,
 def test_the_first_call_may_come_from_a_tracer(mps):
     cell, x = mt.GRUCell(I, H), torch.randn(B, I)
     assert torch.equal(torch.compile(cell, backend="aot_eager", fullgraph=True)(x), cell(x))
+
+
+def test_collecting_a_launcher_runs_no_torch_operation(mps, monkeypatch):
+    """The collector may run inside a tracer, which would record the operation."""
+    reports = []
+    monkeypatch.setattr("metalrnn.backend.launchers.mps._report_at_exit", reports.append)
+    launcher = weakref.ref(MpsLauncher(torch.device("cpu"), mps, "a chip"))
+    gc.collect()
+    assert launcher() is None and not reports
