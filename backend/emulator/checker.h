@@ -35,6 +35,7 @@ const u64 ALL_WRITTEN = 0x0101010101010101;  // eight times true
 Region regions[REGIONS];
 Shadow word_cells[REGIONS], byte_cells[REGIONS];
 unsigned char region_by_caller[4096];  // a guess: an instruction nearly always uses one region
+u64 bytes_read[REGIONS];               // by all threads of all launches
 
 const char* noun(const Region& region) {
     return region.kind == Region::THREADGROUP_ARRAY ? "threadgroup array" : "buffer";
@@ -158,6 +159,7 @@ __attribute__((noinline)) void check_in_full(const char* address, unsigned char&
     const Region& region = regions[index];
     const size_t offset = address - region.base;
     if (region.kind == Region::UNCHECKED) return;
+    if (!WRITE) bytes_read[index] += N;
     if (offset % N) {
         fail("misaligned access of %zu bytes at byte %zu of %s '%s'", N, offset, noun(region),
              region.name);
@@ -187,7 +189,10 @@ template <bool WRITE, size_t N> ALWAYS_INLINE void check(const void* pointer, co
     unsigned char& guess = region_by_caller[size_t(caller) % sizeof region_by_caller];
     const Region& region = regions[guess];
     if (!WRITE && region.kind == Region::READ_ONLY && aligned && holds(region, address, N)) {
-        if (is_written<N>(*region.memory, address - region.base)) return;
+        if (is_written<N>(*region.memory, address - region.base)) {
+            bytes_read[guess] += N;
+            return;
+        }
     }
     check_in_full<WRITE, N>(address, guess);
 }

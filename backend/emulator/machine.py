@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from metalrnn.backend.emulator.compiler import Compiler, error
 from metalrnn.backend.emulator.memory import Buffer
@@ -64,6 +65,22 @@ class Library:
                 raise error(self._runtime.emu_report().decode())
             if status == _OUT_OF_MEMORY:
                 raise MemoryError("the emulator has no memory left to track a launch's accesses")
+
+
+class Counts(NamedTuple):
+    """What kernels have done. A value that several threads load counts once for each of them."""
+
+    device_bytes: int  # loaded from buffers
+    threadgroup_bytes: int  # loaded from threadgroup memory
+    barriers: int  # one for each threadgroup that passes one
+
+
+def counts() -> Counts:
+    """The totals of this process."""
+    totals = (ctypes.c_uint64 * len(Counts._fields))()
+    if _runtime is not None:
+        _runtime.emu_count(totals)
+    return Counts(*totals)
 
 
 def runtime_source() -> str:

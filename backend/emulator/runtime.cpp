@@ -14,6 +14,7 @@ char* buffers[MAX_BUFFERS];
 // Each array has unused addresses on both sides, so that an overrun does not land in the next.
 alignas(16) char threadgroup_memory[MAX_ARRAYS][4 * MAX_THREADGROUP_BYTES];
 size_t threadgroup_bytes;
+u64 barriers;  // that all groups of all launches have passed
 
 enum Wait { SIMD_FUNCTION, SIMD_BARRIER, BARRIER, END };
 
@@ -61,6 +62,7 @@ uint after_simd_group() {
     require_same_stop(stop, group_stop, 0);
     if (thread_index + 1 < group_size) return thread_index + 1;
 
+    barriers += stop.wait == BARRIER;
     if (stop.wait == BARRIER) tick_for_barrier(stop.flags);
     else if (++group_index < group_count) tick_for_group();
     else return_to_python(FINISHED);
@@ -162,6 +164,12 @@ int emu_resume() {
 }
 
 const char* emu_report() { return report; }
+
+// Adds to the fields of machine.py's `Counts`. A kernel's first two buffers hold no data.
+void emu_count(u64* counts) {
+    for (uint i = FIRST_BUFFER + 2; i < REGIONS; i++) counts[i >= FIRST_ARRAY] += bytes_read[i];
+    counts[2] += barriers;
+}
 
 // ---- For kernels
 

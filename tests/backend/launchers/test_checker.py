@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import metalrnn as mr
 from metalrnn.backend import emulator
+from metalrnn.backend.emulator import machine
 from metalrnn.backend.gpu.runtime import pack
 from tests.backend.launchers.kernels import COPY, THREADS, launcher_of, probe, run
 
@@ -242,3 +243,13 @@ for fault in FAULTS:
 """
     environment = {**os.environ, "PATH": str(tmp_path), "CXX": ""}
     subprocess.run([sys.executable, "-c", script], env=environment, cwd=ROOT, check=True)
+
+
+def test_loads_and_barriers_are_counted():
+    body = TILE + "t[tid] = x[i];\n" + barrier("threadgroup", "none") + "y[i] = t[0] + t[63 - tid];"
+    before = machine.counts()
+    run(launcher_of("emulator"), probe(body), groups=2)
+    made = np.subtract(machine.counts(), before)
+    assert_array_equal(
+        made, [2 * THREADS * 4, 2 * THREADS * 8, 2 * 2]
+    )  # `finish_group` has one too
