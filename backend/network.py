@@ -92,6 +92,7 @@ class _Network:
         y_shape = steps, rows, self._network.first.directions * self._network.first.output_size
         y = builder.output(y_shape, dtype) if "T" in self._axes else None
         final = [builder.output(shape, dtype) for shape in self._state_shapes(B)]
+        every_c = builder.output(self._every_c_shape(x), dtype) if self._network.every_c else None
         shapes = saved_shapes(self._device, self._network, steps, rows) if training else []
         saved = [builder.output(shape, dtype) for shape in shapes]
         weights, packed = self._weights(), self._inputs[self._after_weights :] or [None] * count
@@ -108,9 +109,10 @@ class _Network:
                 layer = LayerInputs(spec, weights[index], sequences[index], start, bounds)
                 activations = saved[index] if training else None
                 self._planner.forward(
-                    builder, layer, packed[index], sequences[index + 1], end, activations
+                    builder, layer, packed[index], sequences[index + 1], end, activations, every_c
                 )
         states = [_as_given(self._state_axes, part) for part in final]
+        states += [_as_given(self._axes, every_c)] if every_c else []
         return [*([_as_given(self._axes, y)] if y else []), *states, *saved]
 
     def backward(self) -> list[View]:
@@ -124,6 +126,7 @@ class _Network:
         grad_weights = self._by_layer([found.get(n) for n in shapes if n >= FIRST_WEIGHT])
         weights = self._weights()
         saved, grad_y, grad_final = self._backward_inputs(x, B)
+        grad_every_c = self._grad_every_c(x)
 
         if self._is_empty(x):
             passed_on = dict(enumerate(grad_final, start=H0))
@@ -143,7 +146,7 @@ class _Network:
                 own = LayerGradients(
                     grad_x, self._rows_of(grad_initial, index), grad_weights[index]
                 )
-                self._planner.backward(builder, layer, saved[index], grad_y, end, own)
+                self._planner.backward(builder, layer, saved[index], grad_y, end, own, grad_every_c)
                 if grad_x:
                     self._dropout(grad_x, index)
                 grad_y = grad_x
@@ -198,6 +201,24 @@ class _Network:
             number += 1
         grad_final = self._state(number, "the gradient of the final state", B)
         return saved, grad_y and _time_major(self._axes, grad_y), grad_final
+
+    def _every_c_shape(self, x: View) -> tuple[int, ...]:
+        (layer,) = self._specs
+        return *x.shape[:2], layer.directions * layer.state_sizes()[1]
+
+    def _grad_every_c(self, x: View) -> View | None:
+        """The last input of a backward pass, time-major and with its features side by side."""
+        given = self._inputs[-1]
+        if not (self._network.every_c and given):
+            return None
+        view, shape = _time_major(self._axes, given), self._every_c_shape(x)
+        if view.shape != shape:
+            raise ShapeError(f"the gradient of every c must be (T, B, C) {shape}, got {view.shape}")
+        if view.layout.strides[2] == 1:
+            return view
+        copy = self.builder.scratch(shape, self._dtype)
+        self._planner.copy(self.builder, copy, view)
+        return copy
 
     def _input(self, number: int, name: str, shape: tuple[int, ...] | None) -> View | None:
         view = self._inputs[number]

@@ -10,6 +10,8 @@ _preferred: ContextVar[frozenset[str]] = ContextVar("preferred", default=frozens
 # ones: work cut into several launches, which changes no bit, and sums cut into several blocks.
 SHORT_LAUNCHES = "short launches"
 SHORT_SUMS = "short sums"
+# For MLX, where no launch can finish what another began: nothing is cut. See gpu/pure.py.
+PURE = "pure kernels"
 
 # The names in force. Whatever caches a choice of kernel must key on them.
 preferred = _preferred.get

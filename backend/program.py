@@ -16,7 +16,8 @@ from metalrnn.backend.spec import NetworkSpec
 #   "backward"   the saved arrays, and the gradients      the gradients that are wanted
 #                of y, h and c
 #
-# y is left out where there is no time axis, and c where the cell has no state but h.
+# y is left out where there is no time axis, and c where the cell has no state but h. With
+# `NetworkSpec.every_c`, each step's c follows c, and its gradient follows that of c.
 Mode: TypeAlias = Literal["pack", "inference", "training", "backward"]
 
 # The inputs of every program, in order. Any but x may be absent. The weights follow them.

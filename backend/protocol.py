@@ -107,11 +107,15 @@ class Planner(Protocol):
         y: View,
         final: State,
         saved: View | None,
+        every_c: View | None = None,
     ) -> None:
         """Run a layer into y (T, B, D*P) and `final`.
 
         `saved`, (T, B, `saved_width`), is given in training, at the start of its buffer. It takes,
         in a layout of the device's choosing, all that `backward` needs besides `layer`.
+
+        `every_c`, (T, B, D*C), takes the c that each step leaves, and is zero in the padding. Only
+        the CPU and MLX's GPU can give it, and not for packed input.
         """
 
     def backward(
@@ -122,8 +126,12 @@ class Planner(Protocol):
         grad_y: View | None,
         grad_final: State,
         gradients: LayerGradients,
+        grad_every_c: View | None = None,
     ) -> None:
-        """Fill `gradients`. `saved` may come from a call with other threads or other kernels."""
+        """Fill `gradients`. `saved` may come from a call with other threads or other kernels.
+
+        `grad_every_c` has a stride of 1 along its last axis.
+        """
 
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int

@@ -54,6 +54,7 @@ class NetworkSpec(NamedTuple):
 
     first: LayerSpec
     num_layers: int = 1
+    every_c: bool = False  # whether each step's c is a result, as in MLX. For one layer only
 
     def layers(self) -> list[LayerSpec]:
         first = self.first

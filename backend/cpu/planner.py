@@ -21,7 +21,7 @@ from metalrnn.refimpl.tuned.drivers.pack import pack_forward
 from metalrnn.refimpl.tuned.drivers.rows import copy_rows, sort_rows
 
 _EXACT_STEPS = 16  # longer calls share a job's layout with all up to the next power of two
-_ARRAYS = 11  # of a `Job`
+_ARRAYS = 12  # of a `Job`
 _INT64 = np.dtype(np.int64)
 
 
@@ -66,12 +66,14 @@ class CpuPlanner:
         y: View,
         final: State,
         saved: View | None,
+        every_c: View | None = None,
     ) -> None:
         layout = self._layout(builder, layer, backward=False, prepacked=packed is not None)
         tables = [*_add_sort(builder, layer), layer.bounds.starts, saved]
         by_step = layer.by_step
         arrays = [layer.bounds.resets, by_step(layer.x), *layer.initial, by_step(y), *final]
-        writes = [y, *final, saved]
+        arrays.append(every_c)
+        writes = [y, *final, every_c, saved]
         _add_job(builder, layout, layer.sizes()[0], packed, tables, arrays, layer.weights, writes)
 
     def backward(
@@ -82,6 +84,7 @@ class CpuPlanner:
         grad_y: View | None,
         grad_final: State,
         gradients: LayerGradients,
+        grad_every_c: View | None = None,
     ) -> None:
         grad_x, reverse = gradients.x, None
         layout = self._layout(builder, layer, backward=True, grad_x=grad_x is not None)
@@ -90,7 +93,7 @@ class CpuPlanner:
         outputs = [grad_x, reverse, *gradients.initial]
         tables = [*_add_sort(builder, layer), layer.bounds.starts, saved]
         x, grad_y, *grads_x = map(layer.by_step, [layer.x, grad_y, grad_x, reverse])
-        arrays = [layer.bounds.resets, x, *layer.initial, grad_y, *grad_final]
+        arrays = [layer.bounds.resets, x, *layer.initial, grad_y, *grad_final, grad_every_c]
         arrays += [*grads_x, *gradients.initial]
         weights = [*layer.weights, *gradients.weights]
         writes = outputs + [array for direction in gradients.weights for array in direction]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from metalrnn.backend.gpu.hardware import rough_seconds
 from metalrnn.backend.gpu.runtime import ceil_div
 from metalrnn.backend.launchers.base import LAUNCH_RANGE, Series
-from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
+from metalrnn.backend.preference import PURE, SHORT_LAUNCHES, preferred
 from metalrnn.shaders import Shader
 
 # macOS kills launches that hold up the display: reports begin at a few hundred milliseconds.
@@ -78,7 +78,9 @@ def dispatch(
     affordable = MAX_LAUNCH_SECONDS / trip_seconds
     groups_each = max(1, int(len(groups) * min(1.0, affordable)))
     trips_each = 1 if one_trip_each else max(1, int(affordable))
-    if SHORT_LAUNCHES in preferred():
+    if PURE in preferred():
+        groups_each, trips_each = len(groups), 1 if one_trip_each else len(trips)
+    elif SHORT_LAUNCHES in preferred():
         groups_each = min(groups_each, ceil_div(len(groups), 2))
         trips_each = min(trips_each, ceil_div(len(trips), 3))
     seconds = trip_seconds * min(trips_each, len(trips)) * groups_each / len(groups)

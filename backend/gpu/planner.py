@@ -38,8 +38,9 @@ class GpuPlanner:
         y: View,
         final: State,
         saved: View | None,
+        every_c: View | None = None,
     ) -> None:
-        rnn.forward(builder, self._kernels, layer, y, final, saved)
+        rnn.forward(builder, self._kernels, layer, y, final, saved, every_c)
 
     def backward(
         self,
@@ -49,8 +50,11 @@ class GpuPlanner:
         grad_y: View | None,
         grad_final: State,
         gradients: LayerGradients,
+        grad_every_c: View | None = None,
     ) -> None:
-        rnn.backward(builder, self._kernels, layer, saved, grad_y, grad_final, gradients)
+        rnn.backward(
+            builder, self._kernels, layer, saved, grad_y, grad_final, gradients, grad_every_c
+        )
 
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int

@@ -6,6 +6,20 @@
 // metalcompute neither lets us set the threadgroup size nor reports a launch that the GPU dropped
 // or killed. So kernels leave stamps, and the launcher reads them back.
 
+// With MR_PURE the kernel is built for MLX, which gives each launch new outputs that hold garbage.
+// So a kernel reads what an earlier launch left in one of its writable buffers through ON_ENTRY,
+// which backend/gpu/pure.py turns into an input of its own. MLX checks its launches itself.
+#ifdef MR_PURE
+enum { PURE = 1 };
+#define ON_ENTRY(buffer) buffer##_on_entry
+
+inline bool begin_group(device uint*, uint, uint, uint) { return true; }
+
+inline void finish_group(device uint*, uint, uint) {}
+#else
+enum { PURE = 0 };
+#define ON_ENTRY(buffer) buffer
+
 // In a group's stamp, this asks for the group size alone. As in backend/launchers/metal.py.
 enum { DRY_RUN = 0x7fffffff };
 
@@ -21,3 +35,4 @@ inline void finish_group(device uint* stamps, uint group, uint tid) {
     threadgroup_barrier(mem_flags::mem_device);
     if (tid == 0) stamps[1 + group] = 1;
 }
+#endif

@@ -15,6 +15,10 @@ struct Arrays {
     device float* grad_h0;
     device float* grad_c0;
     device float4* grads;
+    device const float* grad_every_c;
+    // Where a phase reads `grad_h0` and `grad_c0`. Only in a pure kernel is that elsewhere.
+    device const float* old_grad_h;
+    device const float* old_grad_c;
 };
 
 // In `grads`, after the slots' gradients: that of each step's projected h, (T, B, D, padded_P).
@@ -39,7 +43,7 @@ inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, Phase phase,
     Inputs in = {zero_slots(), zero_state(), 0.0f, zero_state(), 0, 0};
     if (!phase.projecting) {
         in.grad.h = done == 0 ? or_zero(a.grad_h_n, p.grad_h_n, q.d, q.b, j)
-                              : a.grad_h0[p.grad_h0 + row * n.P + j];
+                              : a.old_grad_h[p.grad_h0 + row * n.P + j];
         if (t < q.length) in.grad_y = grad_y_at(p, a.grad_y, q, t, start_of(q, t), j);
         const uint later = time_undone(n, q.d, done - 1);
         if (done > 0) in.later_reset = is_reset(q, p.bounds, a.resets, later);
@@ -50,8 +54,11 @@ inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, Phase phase,
             in.entering = saved_state(n, p.saved, step_row(n, q, t) * n.H + j, a.saved);
         }
         if (done == 0) take_c(in.grad, n, q, j, a.grad_c_n, p.grad_c_n);
-        else load_c(in.grad, n, q, j, a.grad_c0 + p.grad_c0);
+        else load_c(in.grad, n, q, j, a.old_grad_c + p.grad_c0);
+        if (t < q.length) add_grad_c(p, in.grad, a.grad_every_c, q, t, j);
         in.reset = is_reset(q, p.bounds, a.resets, t);
+    } else if (ONE_STEP) {
+        load_c(in.grad, n, q, j, a.old_grad_c + p.grad_c0);
     }
     return in;
 }
@@ -66,7 +73,7 @@ inline float undo_unit(constant Params& p, Arrays a, Sequence q, uint t, uint j,
     if (t < q.length) grad_slots = cell_backward(in.gates, in.entering, grad);
     if (in.reset) grad = zero_state();
     if (t < q.stored_end) {
-        device Slots* grads = (device Slots*)a.grads + slots_index(n, step_row(n, q, t), 0);
+        device Slots* grads = (device Slots*)a.grads + slots_index(n, written_row(n, q, t), 0);
         grads[j] = grad_slots;
         // The next phase reads the row in whole quads, so zeros follow it.
         for (uint pad = n.H; j == 0 && pad % UNITS_A_QUAD != 0; pad++) grads[pad] = zero_slots();
@@ -94,6 +101,8 @@ inline void undo_h(constant Params& p, Arrays a, Sequence q, uint done, uint k, 
             for (uint pad = n.P; k == 0 && pad % 4 != 0; pad++) projected[pad] = 0.0f;
             if (active) dh = 0.0f;
         }
+    } else if (ONE_STEP) {
+        store_c(in.grad, n, q, k, a.grad_c0 + p.grad_c0);
     }
     a.grad_h0[p.grad_h0 + state_row(n, q) * n.P + k] = dh;
 }
@@ -113,7 +122,7 @@ inline Product product_of(Sizes n, Tile tile, Sequence q, Phase phase, device co
                           device const float4* packed) {
     const uint done = phase.steps_before;
     const uint t = time_undone(n, tile.d, phase.projecting || done == 0 ? done : done - 1);
-    const uint row = (tokens_before(n, q, t) + tile.first_row) * n.D + tile.d;
+    const uint row = ((ONE_STEP ? 0 : tokens_before(n, q, t)) + tile.first_row) * n.D + tile.d;
     const uint rows = stored_rows(n, tile, q, t);
     if (phase.projecting) {
         return Product{grads + projected_at(n, row) / 4, rows, n.D * n.padded_P / 4,

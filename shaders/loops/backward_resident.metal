@@ -7,17 +7,19 @@
 struct Inputs {
     Slots gates;
     State entering;
-    float grad_y;
+    State grad;  // of the step's outputs
     uint reset, row;
 };
 
 inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint start, uint j,
                           device const float* saved, device const float* grad_y,
-                          device const uchar* resets) {
+                          device const float* grad_every_c, device const uchar* resets) {
     const uint row = step_row(p.n, q, t, start);
+    State grad = zero_state();
+    grad.h = grad_y_at(p, grad_y, q, t, start, j);
+    add_grad_c(p, grad, grad_every_c, q, t, j);
     return Inputs{((device const Slots*)saved)[slots_index(p.n, row, j)],
-                  saved_state(p.n, p.saved, row * p.n.H + j, saved),
-                  grad_y_at(p, grad_y, q, t, start, j),
+                  saved_state(p.n, p.saved, row * p.n.H + j, saved), grad,
                   is_reset(q, p.bounds, resets, t), row};
 }
 
@@ -27,8 +29,8 @@ typedef Weights<4 * MR_LANES> OwnWeights;
 template <bool PACKED>
 inline void undo_steps(constant Params& p, Sequence q, thread OwnWeights& weights,
                        thread State& grad, device const float* saved, device const uchar* resets,
-                       device const float* grad_y, device Slots* grads, threadgroup float4* vectors,
-                       uint tid) {
+                       device const float* grad_y, device const float* grad_every_c,
+                       device Slots* grads, threadgroup float4* vectors, uint tid) {
     if (!PACKED) q.starts_end = 0;
     const Sizes n = p.n;
     const uint j = tid / MR_LANES;
@@ -43,11 +45,12 @@ inline void undo_steps(constant Params& p, Sequence q, thread OwnWeights& weight
     uint start[MR_AHEAD];
 #pragma unroll
     for (uint i = 0; i < MR_AHEAD; i++) {
-        inputs[i] = Inputs{zero_slots(), zero_state(), 0.0f, 0, 0};
+        inputs[i] = Inputs{zero_slots(), zero_state(), zero_state(), 0, 0};
         start[i] = start_of(q, t + (MR_AHEAD + i) * onward);
         if (owns && i < left) {
             const uint later = t + i * onward;
-            inputs[i] = load_inputs(p, q, later, start_of(q, later), j, saved, grad_y, resets);
+            inputs[i] = load_inputs(p, q, later, start_of(q, later), j, saved, grad_y,
+                                    grad_every_c, resets);
         }
     }
 
@@ -58,7 +61,8 @@ inline void undo_steps(constant Params& p, Sequence q, thread OwnWeights& weight
             const bool active = owns && t < q.length, reset = inputs[i].reset != 0;
             Slots grad_slots = zero_slots();
             if (active) {
-                grad.h += inputs[i].grad_y;
+                grad.h += inputs[i].grad.h;
+                for (uint m = 0; PURE && m < C_STATES; m++) grad.c[m] += inputs[i].grad.c[m];
                 grad_slots = cell_backward(inputs[i].gates, inputs[i].entering, grad);
             }
             threadgroup float4* current = vectors + side * (MR_SIZE * MR_SLOTS / 4);
@@ -66,7 +70,8 @@ inline void undo_steps(constant Params& p, Sequence q, thread OwnWeights& weight
             if (owns) grads[slots_index(n, inputs[i].row, j)] = grad_slots;
             if (owns && left > MR_AHEAD) {
                 const uint later = t + MR_AHEAD * onward;
-                inputs[i] = load_inputs(p, q, later, start[i], j, saved, grad_y, resets);
+                inputs[i] = load_inputs(p, q, later, start[i], j, saved, grad_y, grad_every_c,
+                                        resets);
             }
             start[i] = start_of(q, t + 2 * MR_AHEAD * onward);
             threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -95,6 +100,7 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
                               device float* grad_h0 [[buffer(10)]],  // (D, B, H): also the carry
                               device float* grad_c0 [[buffer(11)]],
                               device Slots* grads [[buffer(12)]],  // (T, B, D, H): of the slots
+                              device const float* grad_every_c [[buffer(13)]],
                               uint tid [[thread_position_in_threadgroup]],
                               uint group [[threadgroup_position_in_grid]],
                               uint threads [[threads_per_threadgroup]]) {
@@ -117,10 +123,12 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
         else load_c(grad, n, q, j, grad_c0 + p.grad_c0);
     }
 
-    if (q.starts_end == 0) {
-        undo_steps<false>(p, q, weights, grad, saved, resets, grad_y, grads, vectors, tid);
+    if (PURE || q.starts_end == 0) {  // MLX has no packed input
+        undo_steps<false>(p, q, weights, grad, saved, resets, grad_y, grad_every_c, grads, vectors,
+                          tid);
     } else {
-        undo_steps<true>(p, q, weights, grad, saved, resets, grad_y, grads, vectors, tid);
+        undo_steps<true>(p, q, weights, grad, saved, resets, grad_y, grad_every_c, grads, vectors,
+                         tid);
     }
     if (owns) {
         grad_h0[h_at] = grad.h;

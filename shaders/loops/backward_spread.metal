@@ -1,4 +1,5 @@
 // One phase of the portable backward time loop, spread over the whole GPU.
+#define MR_SPREAD
 #include "common/launch.h"
 #include "loops/backward_phases.h"
 #include "loops/spread.h"
@@ -17,13 +18,15 @@ kernel void backward_spread(constant Params& p [[buffer(0)]],
                             device float* grad_h0 [[buffer(10)]],        // (D, B, P)
                             device float* grad_c0 [[buffer(11)]],        // (D, B, C_STATES * H)
                             device float4* grads [[buffer(12)]],  // (T, B, D, H): of the slots
+                            device const float* grad_every_c [[buffer(13)]],
                             uint tid [[thread_position_in_threadgroup]],
                             uint group [[threadgroup_position_in_grid]],
                             uint threads [[threads_per_threadgroup]]) {
     threadgroup float4 partial[PARTS * RESULTS];
     if (!begin_group(stamps, group, tid, threads)) return;
     const Sizes n = p.n;
-    const Arrays a = {saved, resets, grad_y, grad_h_n, grad_c_n, grad_h0, grad_c0, grads};
+    const Arrays a = {saved, resets, grad_y, grad_h_n, grad_c_n, grad_h0, grad_c0, grads,
+                      grad_every_c, ON_ENTRY(grad_h0), ON_ENTRY(grad_c0)};
     const Tile tile = tile_of(n, p.range.first_group + group, p.slices, TILE_ROWS);
     const Phase phase = phase_of(n, p.range.first);
 
@@ -34,7 +37,7 @@ kernel void backward_spread(constant Params& p [[buffer(0)]],
     const Sequence q = sequence_of(n, p.bounds, lengths, starts, b, tile.d);
     Inputs inputs;
     if (has_result) inputs = load_inputs(p, a, q, phase, j);
-    multiply_tile(tile, product_of(n, tile, q, phase, grads, packed), partial, tid);
+    multiply_tile(tile, product_of(n, tile, q, phase, ON_ENTRY(grads), packed), partial, tid);
     if (has_result) {
         const float sum = tile_result((threadgroup const float*)partial, tid);
         undo_element(p, a, q, phase, j, inputs, sum);

@@ -11,11 +11,21 @@ struct Params {
     Boundaries bounds;
     View3 h0, c0;
     uint y, h_n, c_n;
+    int every_c;
 };
 
 // The rows of slots that come before the window. The reverse direction's is at the other end.
 inline uint rows_before_window(constant Params& p, Sequence q) {
     return p.n.D * tokens_before(p.n, q, q.d == 0 ? p.first_step : p.n.T - p.last_step);
+}
+
+// Only a pure kernel can give each step's c, so that the others lose no time by asking.
+inline void emit_c(constant Params& p, State state, bool active, uint row, uint j,
+                   device float* every_c) {
+    if (!PURE || p.every_c < 0) return;
+    for (uint m = 0; m < C_STATES; m++) {
+        every_c[p.every_c + (row * C_STATES + m) * p.n.H + j] = active ? state.c[m] : 0.0f;
+    }
 }
 
 // Where unit j's slots for time t are.

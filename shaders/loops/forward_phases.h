@@ -12,7 +12,19 @@ struct Arrays {
     device float* h_n;
     device float* c_n;
     device float* vectors;
+    device float* every_c;
+    // Where a step reads `slots`, `c_n` and `vectors`. Only in a pure kernel is that elsewhere.
+    device const Slots* old_slots;
+    device const float* old_c;
+    device const float* old_vectors;
 };
+
+// The planes of `slots`, as this launch writes them.
+inline Planes written_planes(constant Params& p) {
+    static_assert(!ONE_STEP || C_STATES <= 1, "`saved_c_index` counts the tokens of all steps");
+    const int parts = ONE_STEP ? p.n.T : 1;
+    return Planes{p.saved.c / parts, p.saved.h / parts, p.saved.unprojected / parts};
+}
 
 // In `vectors`: the h that enters a step, and the cell's output on its way to the projection.
 // Steps take two copies of h in turn, since other threads still read one while the next is written.
@@ -51,11 +63,14 @@ inline void emit(constant Params& p, Arrays a, Sequence q, uint step, uint reset
     const uint t = time_of(n, q.d, step), row = state_row(n, q);
     const float next = t < q.length ? h : old;
     a.vectors[h_at(n, row, step + 1) + k] = next;
+    for (uint pad = n.P; ONE_STEP && k == 0 && pad % 4 != 0; pad++) {
+        a.vectors[h_at(n, row, step + 1) + pad] = 0.0f;
+    }
     if (step == n.T - 1) a.h_n[p.h_n + row * n.P + k] = next;
     if (t >= q.stored_end) return;
-    const uint at = step_row(n, q, t) * n.P + k;
+    const uint at = written_row(n, q, t) * n.P + k;
     a.y[p.y + at] = t < q.length ? h : 0.0f;
-    if (p.saved.h >= 0) ((device float*)a.slots)[p.saved.h + at] = reset ? 0.0f : old;
+    if (p.saved.h >= 0) ((device float*)a.slots)[written_planes(p).h + at] = reset ? 0.0f : old;
 }
 
 inline void emit_projected(constant Params& p, Arrays a, Sequence q, uint step, uint k, float h) {
@@ -76,9 +91,9 @@ inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, uint step, u
     const Sizes n = p.n;
     const uint t = time_of(n, q.d, step), row = state_row(n, q);
     State state = zero_state();
-    if (!n.projects) state.h = a.vectors[h_at(n, row, step) + j];
-    load_c(state, n, q, j, a.c_n + p.c_n);
-    const Slots slots = t < q.stored_end ? a.slots[slots_at(p, q, t, j)] : zero_slots();
+    if (!n.projects) state.h = a.old_vectors[h_at(n, row, step) + j];
+    load_c(state, n, q, j, a.old_c + p.c_n);
+    const Slots slots = t < q.stored_end ? a.old_slots[slots_at(p, q, t, j)] : zero_slots();
     return Inputs{slots, state, is_reset(q, p.bounds, a.resets, t)};
 }
 
@@ -94,11 +109,13 @@ inline void update_unit(constant Params& p, Arrays a, Sequence q, uint step, uin
     const State entering = state;
     const Slots gates = cell_forward(inputs.slots, recurrent, state);
     if (t < q.length) store_c(state, n, q, j, a.c_n + p.c_n);
+    else if (ONE_STEP) store_c(inputs.state, n, q, j, a.c_n + p.c_n);
+    emit_c(p, state, t < q.length, written_row(n, q, t), j, a.every_c);
     if (p.saved.h >= 0 && t < q.stored_end) {
         device float* saved = (device float*)a.slots;
-        const uint unit = step_row(n, q, t) * n.H + j;
-        a.slots[slots_at(p, q, t, j)] = gates;
-        save_c(entering, n, p.saved, unit, saved);
+        const uint unit = written_row(n, q, t) * n.H + j;
+        a.slots[ONE_STEP ? slots_index(n, written_row(n, q, t), j) : slots_at(p, q, t, j)] = gates;
+        save_c(entering, n, written_planes(p), unit, saved);
         if (n.projects) saved[p.saved.unprojected + unit] = state.h;
     }
     if (n.projects) {

@@ -18,8 +18,9 @@ typedef Weights<UNITS_A_QUAD * MR_LANES> OwnWeights;
 // its own copy of the loop, which does not look.
 template <bool PACKED>
 inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weights,
-                       thread State& state, device Slots* slots, device const uchar* resets,
-                       device float* y, threadgroup float4* vectors, uint tid) {
+                       thread State& state, device const Slots* old_slots, device Slots* slots,
+                       device const uchar* resets, device float* y, device float* every_c,
+                       threadgroup float4* vectors, uint tid) {
     if (!PACKED) q.starts_end = 0;
     const Sizes n = p.n;
     const uint j = tid / MR_LANES;
@@ -36,7 +37,7 @@ inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weight
     for (uint i = 0; i < MR_AHEAD; i++) {
         row[i] = step_row(n, q, t + i * onward);
         start[i] = start_of(q, t + (MR_AHEAD + i) * onward);
-        inputs[i] = owns && i < left ? slots[slots_index(n, row[i] - origin, j)] : zero_slots();
+        inputs[i] = owns && i < left ? old_slots[slots_index(n, row[i] - origin, j)] : zero_slots();
         reset[i] = is_reset(q, p.bounds, resets, t + i * onward);
     }
 
@@ -44,7 +45,8 @@ inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weight
 #pragma unroll
         for (uint i = 0; i < MR_AHEAD; i++) {
             if (left == 0) break;
-            const uint at = slots_index(n, row[i] - origin, j), unit = row[i] * n.H + j;
+            const uint at = slots_index(n, row[i] - origin, j), own_row = row[i];
+            const uint unit = own_row * n.H + j;
             row[i] = step_row(n, q, t + MR_AHEAD * onward, start[i]);
             if (reset[i]) state = zero_state();
             threadgroup float4* current = vectors + side * (MR_SIZE / 4);
@@ -55,11 +57,12 @@ inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weight
             const State old = state;
             const Slots gates = cell_forward(inputs[i], recurrent, state);
             const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
-            if (owns && left > MR_AHEAD) inputs[i] = slots[slots_index(n, row[i] - origin, j)];
+            if (owns && left > MR_AHEAD) inputs[i] = old_slots[slots_index(n, row[i] - origin, j)];
             reset[i] = is_reset(q, p.bounds, resets, t + MR_AHEAD * onward);
             start[i] = start_of(q, t + 2 * MR_AHEAD * onward);
 
             if (owns) y[p.y + unit] = active ? state.h : 0.0f;
+            if (owns) emit_c(p, state, active, own_row, j, every_c);
             if (saves) slots[at] = gates;
             if (saves) ((device float*)slots)[p.saved.h + unit] = old.h;
             if (saves) save_c(old, n, p.saved, unit, (device float*)slots);
@@ -84,6 +87,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
                              device float* y [[buffer(9)]],    // (T, B, D, H)
                              device float* h_n [[buffer(10)]],  // (D, B, H), also between launches
                              device float* c_n [[buffer(11)]],
+                             device float* every_c [[buffer(12)]],  // (T, B, D, C_STATES * H)
                              uint tid [[thread_position_in_threadgroup]],
                              uint group [[threadgroup_position_in_grid]],
                              uint threads [[threads_per_threadgroup]]) {
@@ -106,8 +110,12 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
         else load_c(state, n, q, j, c_n + p.c_n);
     }
 
-    if (q.starts_end == 0) take_steps<false>(p, q, weights, state, slots, resets, y, vectors, tid);
-    else take_steps<true>(p, q, weights, state, slots, resets, y, vectors, tid);
+    device const Slots* inputs = ON_ENTRY(slots);
+    if (PURE || q.starts_end == 0) {  // MLX has no packed input
+        take_steps<false>(p, q, weights, state, inputs, slots, resets, y, every_c, vectors, tid);
+    } else {
+        take_steps<true>(p, q, weights, state, inputs, slots, resets, y, every_c, vectors, tid);
+    }
     if (owns) {
         h_n[p.h_n + state_at] = state.h;
         store_c(state, n, q, j, c_n + p.c_n);

@@ -1,4 +1,5 @@
 // One trip of the portable forward time loop, spread over the whole GPU.
+#define MR_SPREAD
 #include "common/launch.h"
 #include "loops/forward_phases.h"
 #include "loops/spread.h"
@@ -22,7 +23,7 @@ inline void take_phase(constant Params& p, Arrays a, Tile tile, device const int
     const uint r = tid / MR_ACROSS, quad_at = tile.slice * MR_ACROSS + tid % MR_ACROSS;
     const uint b = tile.first_row + min(r, tile.rows - 1);
     const Sequence q = sequence_of(n, p.bounds, lengths, starts, b, tile.d);
-    const Product product = product_of(n, tile, q, phase, a.vectors, packed);
+    const Product product = product_of(n, tile, q, phase, a.old_vectors, packed);
     const bool has_result = r < tile.rows && quad_at < product.width;
     const bool has_units = has_result && !phase.projecting && quad_at % QUADS_A_UNIT == 0;
     const uint j = quad_at * UNITS_A_QUAD / QUADS_A_UNIT;
@@ -62,12 +63,14 @@ kernel void forward_spread(constant Params& p [[buffer(0)]],
                            device float* h_n [[buffer(10)]],          // (D, B, P)
                            device float* c_n [[buffer(11)]],          // as c0: the running c
                            device float* vectors [[buffer(12)]],
+                           device float* every_c [[buffer(13)]],  // (T, B, D, C_STATES * H)
                            uint tid [[thread_position_in_threadgroup]],
                            uint group [[threadgroup_position_in_grid]],
                            uint threads [[threads_per_threadgroup]]) {
     threadgroup float4 partial[PARTS * RESULTS];
     if (!begin_group(stamps, group, tid, threads)) return;
-    const Arrays a = {resets, slots, y, h_n, c_n, vectors};
+    const Arrays a = {resets, slots, y, h_n, c_n, vectors, every_c,
+                      ON_ENTRY(slots), ON_ENTRY(c_n), ON_ENTRY(vectors)};
     const Tile tile = tile_of(p.n, p.range.first_group + group, p.slices, TILE_ROWS);
     if (p.range.first == 0) {
         take_initial_state(p, a, tile, h0, c0, tid);

@@ -27,13 +27,14 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
                           device float* h_n [[buffer(10)]],          // (D, B, P)
                           device float* c_n [[buffer(11)]],          // as c0: the running c
                           device float* vectors [[buffer(12)]],
+                          device float* every_c [[buffer(13)]],  // (T, B, D, C_STATES * H)
                           uint tid [[thread_position_in_threadgroup]],
                           uint group [[threadgroup_position_in_grid]],
                           uint threads [[threads_per_threadgroup]]) {
     threadgroup float4 partial[MR_ROWS * MR_THREADS];
     if (!begin_group(stamps, group, tid, threads)) return;
     const Sizes n = p.n;
-    const Arrays a = {resets, slots, y, h_n, c_n, vectors};
+    const Arrays a = {resets, slots, y, h_n, c_n, vectors, every_c, ON_ENTRY(slots), c_n, vectors};
     const Tile tile = tile_of(n, p.range.first_group + group, 1, MR_ROWS);
     const Sequence first = sequence_of(n, p.bounds, lengths, starts, tile.first_row, tile.d);
     if (p.range.first == 0) {

@@ -2,6 +2,19 @@
 // multiplies some rows' vectors by a packed matrix, and needs all of the phase before it.
 #include "common/layer.h"
 
+// A pure launch of a spread loop takes one step. It reads the state from the launch before, and
+// writes all of it anew. What is (T, B, D, size) elsewhere it writes as (B, D, size), to be stacked.
+#if defined(MR_PURE) && defined(MR_SPREAD)
+enum { ONE_STEP = 1 };
+#else
+enum { ONE_STEP = 0 };
+#endif
+
+// The row that time t has in the arrays that a loop writes.
+inline uint written_row(Sizes n, Sequence q, uint t) {
+    return ONE_STEP ? q.b * n.D + q.d : step_row(n, q, t);
+}
+
 // A group's rows of the batch. `slices` groups share their columns.
 struct Tile {
     uint slice, slices, d, first_row, rows;

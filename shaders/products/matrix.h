@@ -1,6 +1,13 @@
 // A matrix in device memory, read four columns (a quad) at a time. Past its edges it is zero.
 #include "common/layout.h"
 
+// MLX hides a view's offset in its address, which may then be no multiple of 16 bytes.
+#ifdef MR_PURE
+typedef packed_float4 StoredQuad;
+#else
+typedef float4 StoredQuad;
+#endif
+
 // Row r is line (r / inner, r % inner) of a view with three axes. So a (T, B, I) input of any
 // strides is a matrix, and so are torch's weights with each unit's gates brought together.
 struct Matrix {
@@ -43,7 +50,7 @@ inline bool is_plain(Matrix m, uint rows, uint columns) {
 
 inline float4 load_plain_quad(Matrix m, uint r, uint column) {
     const int at = address_of(m.view, r / m.inner, r % m.inner, 0) + int(column);
-    return *(device const float4*)(m.data + at);
+    return *(device const StoredQuad*)(m.data + at);
 }
 
 inline int element_address(Matrix m, uint r, uint column) {
@@ -54,7 +61,9 @@ inline int element_address(Matrix m, uint r, uint column) {
 inline float4 load_quad(Matrix m, uint r, uint column) {
     const uint columns = has_row(m, r) ? m.columns : 0;
     const int at = element_address(m, r, column), stride = m.view.strides[2];
-    if (has_aligned_rows(m) && column + 4 <= columns) return *(device const float4*)(m.data + at);
+    if (has_aligned_rows(m) && column + 4 <= columns) {
+        return *(device const StoredQuad*)(m.data + at);
+    }
     return float4(column < columns ? m.data[at] : 0.0f,
                   column + 1 < columns ? m.data[at + stride] : 0.0f,
                   column + 2 < columns ? m.data[at + 2 * stride] : 0.0f,

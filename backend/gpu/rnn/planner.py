@@ -12,7 +12,7 @@ from metalrnn.backend.gpu.rnn.gradients import SUM_SPLITS, Wanted
 from metalrnn.backend.gpu.rnn.loops import Loop
 from metalrnn.backend.gpu.rnn.sizes import ABSENT
 from metalrnn.backend.gpu.runtime import ceil_div, pack
-from metalrnn.backend.preference import SHORT_LAUNCHES, preferred
+from metalrnn.backend.preference import PURE, SHORT_LAUNCHES, preferred
 from metalrnn.backend.program import Builder
 from metalrnn.backend.protocol import Boundaries, LayerGradients, LayerInputs, State
 from metalrnn.backend.spec import LayerSpec, Weights
@@ -30,11 +30,13 @@ def forward(
     y: View,
     final: State,
     saved: View | None,
+    every_c: View | None = None,
 ) -> None:
     """For each window of steps, the input product and then the time loop."""
     spec, weights, x, initial, bounds = layer
     T, B, tokens = layer.sizes()
-    length = T if saved else _window_length(spec, T, B, tokens)
+    assert every_c is None or PURE in preferred()
+    length = T if saved or PURE in preferred() else _window_length(spec, T, B, tokens)
     most_rows = min(length * B, tokens)
     loop, product = kernels.loop("forward", spec, T, B), kernels.inputs(spec, most_rows)
     padded = loop.padded_H, loop.padded_P
@@ -49,10 +51,11 @@ def forward(
     layer_sizes = sizes.sizes_struct(spec, T, B, tokens, loop)
     inputs_params = _offsets(bounds.starts) + _view(x) + _offsets(*all_weights) + pack(loop.parts)
     loop_start = layer_sizes + pack(loop.slices) + sizes.planes_struct(spec, tokens, bool(saved))
-    loop_end = _boundaries(bounds) + _view(initial.h) + _view(initial.c) + _offsets(y, *final)
+    loop_end = _boundaries(bounds) + _view(initial.h) + _view(initial.c)
+    loop_end += _offsets(y, *final, every_c)
     product_arrays = [x, slots, packed, *all_weights, bounds.starts]
-    loop_arrays = [packed, slots, *bounds, *initial, y, *final, *vectors]
-    loop_writes = [saved, y, *final, *vectors]
+    loop_arrays = [packed, slots, *bounds, *initial, y, *final, *vectors, every_c]
+    loop_writes = [saved, y, *final, *vectors, every_c]
 
     for first in range(0, T, length):
         last = min(first + length, T)
@@ -81,8 +84,10 @@ def backward(
     grad_y: View | None,
     grad_final: State,
     wanted: LayerGradients,
+    grad_every_c: View | None = None,
 ) -> None:
     """Pack the weights, go back through time, and then take the products that do not recur."""
+    assert grad_every_c is None or PURE in preferred()
     spec, (T, B, tokens) = layer.spec, layer.sizes()
     loop = kernels.loop("backward", spec, T, B)
     layer_sizes = sizes.sizes_struct(spec, T, B, tokens, loop)
@@ -103,9 +108,9 @@ def backward(
     grads = builder.scratch((tokens, sizes.grads_width(spec, loop.padded_P)), FLOAT32)
     incoming = [layer.by_step(grad_y), *grad_final]
     params = layer_sizes + pack(loop.slices) + planes + _boundaries(layer.bounds)
-    params += b"".join(map(_view, incoming)) + _offsets(*running)
+    params += b"".join(map(_view, incoming)) + _offsets(*running) + _view(grad_every_c)
     trips = range(T if loop.resident else T * loops.phases(spec) + 1)
-    arrays = [packed, saved, *layer.bounds, *incoming, *running, grads]
+    arrays = [packed, saved, *layer.bounds, *incoming, *running, grads, grad_every_c]
     add(builder, _loop_dispatch(spec, loop, trips).with_params(params), arrays, [*running, grads])
     # The products take packed input as one row of all its tokens.
     as_stored = sizes.sizes_struct(spec, layer.x.shape[0], layer.x.shape[1], tokens, loop)

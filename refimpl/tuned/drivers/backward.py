@@ -26,8 +26,10 @@ from metalrnn.refimpl.tuned.drivers.schedule import (
 from metalrnn.refimpl.tuned.drivers.shard import (
     Rows,
     Span,
+    add_rows,
     chunk_edge,
     copy,
+    every_c_start,
     go_to,
     live_rows,
     local_state,
@@ -226,6 +228,9 @@ def _differentiate(job: Job, me: Worker, first: int, units: int, grad_h: Rows, m
     size = job.itemsize
     from_x, row = _grads(me, job.ih, me.chunk_row)
     from_h, _ = _grads(me, job.hh, me.chunk_row)
+    for part in range(job.c_states if job.every_c.address else 0):
+        grad_c, start = local_state(job, me, part, first), every_c_start(job, me, part, first)
+        add_rows(job, me, grad_c, job.every_c, start, me.live, units)
     for block in range(vectors_in(job, units)):
         u = block * job.vector_size
         call(

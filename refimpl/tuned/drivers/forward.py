@@ -30,6 +30,7 @@ from metalrnn.refimpl.tuned.drivers.shard import (
     Rows,
     chunk_edge,
     copy,
+    every_c_start,
     go_to,
     length,
     local_state,
@@ -135,6 +136,9 @@ def _gather(job: Job, me: Worker, first: int, end: int, task: int) -> None:
             read_rows(job, me, (x, row), job.x, (me.plane, 0), (0, me.live), job.ih.depth)
             start = (me.plane, me.direction * job.P)
             write_rows(job, me, (0, 0), job.y, start, (me.live, stored_rows(job, me)), job.P)
+            if job.every_c.address:
+                start, padding = every_c_start(job, me, 0, 0), (me.live, me.rows)
+                write_rows(job, me, (0, 0), job.every_c, start, padding, job.c_states * job.H)
             if job.saved and me.live < stored_rows(job, me):
                 _zero_saved_padding(job, me)
         x += me.live * row
@@ -237,6 +241,9 @@ def _update_blocks(job: Job, me: Worker) -> None:
                 call(job.routines.advance, saved, out, own, output, order, shape)
 
     next_t, units = me.t + 1 - 2 * me.direction, min(high * job.vector_size, job.H) - first
+    for part in range(job.c_states if job.every_c.address else 0):
+        c, start = local_state(job, me, part, first), every_c_start(job, me, part, first)
+        write_rows(job, me, c, job.every_c, start, (0, me.live), units)
     zero_reset_locals(job, me, next_t, me.live, first, units)
     if not job.projected:
         zero_reset_rows(job, me, next_t, (h[0] + first * size, h[1]), me.live, units)

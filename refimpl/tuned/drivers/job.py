@@ -154,9 +154,10 @@ class Job:
     x: Array = field(default_factory=Array)
     h0: Array = field(default_factory=Array)
     c0: Array = field(default_factory=Array)
-    y: Array = field(default_factory=Array)  # these three are their gradients in the backward pass
+    y: Array = field(default_factory=Array)  # these four are their gradients in the backward pass
     h_final: Array = field(default_factory=Array)
     c_final: Array = field(default_factory=Array)
+    every_c: Array = field(default_factory=Array)  # each step's c: see `Planner.forward`
     grad_x: Array = field(default_factory=Array)
     reverse_grad_x: Array = field(default_factory=Array)  # the second direction's share of it
     grad_h0: Array = field(default_factory=Array)

@@ -154,6 +154,23 @@ def write_rows(
 
 
 @helper
+def add_rows(
+    job: Job, me: Worker, out: Rows, array: Array, start: tuple[int, int], rows: int, columns: int
+) -> None:
+    """As `read_rows`, but it adds to `out`, from an array whose elements lie side by side."""
+    origin = array.address + start[0] * array.plane + start[1] * job.itemsize
+    for r in range(rows):
+        source = origin + _batch_row(job, me, r) * array.row
+        call(job.routines.add, out[0] + r * out[1], 0, source, 0, 1, columns)
+
+
+@helper
+def every_c_start(job: Job, me: Worker, part: int, unit: int) -> tuple[int, int]:
+    """Where `Job.every_c` has one part of the step's local state, from a unit on."""
+    return me.plane, (me.direction * job.c_states + part) * job.H + unit
+
+
+@helper
 def copy(job: Job, out: Rows, source: Rows, rows: int, columns: int) -> None:
     call(job.routines.copy, out, source, job.itemsize, rows, columns)
 
