@@ -26,6 +26,7 @@ from metalrnn.backend.program import (
     X,
 )
 from metalrnn.backend.protocol import Boundaries, Device, LayerGradients, LayerInputs, State
+from metalrnn.backend.recompute import Recomputing, checkpoints_shape
 from metalrnn.backend.spec import NetworkSpec, Weights
 
 # The inputs that are not floats.
@@ -53,11 +54,19 @@ def plan(device: Device, signature: Signature) -> Program:
     return Program(tuple(builder.sizes), tuple(outputs), commands, builder.settings, executable)
 
 
-def saved_shapes(device: Device, network: NetworkSpec, T: int, B: int) -> list[tuple[int, ...]]:
-    """What training keeps: each layer's activations, and then the later layers' inputs."""
+def saved_shapes(
+    device: Device, network: NetworkSpec, T: int, B: int, checkpoint_rows: int | None = None
+) -> list[tuple[int, ...]]:
+    """What training keeps: each layer's activations, and then the later layers' inputs.
+
+    T and B are those of x as it is stored. With `recompute`, checkpoints stand in for the
+    activations, and `checkpoint_rows` is the state's B.
+    """
     layers = network.layers()
-    widths = [*map(device.planner.saved_width, layers), *(spec.input_size for spec in layers[1:])]
-    return [(T, B, width) for width in widths]
+    inputs = [(T, B, spec.input_size) for spec in layers[1:]]
+    if checkpoint_rows is not None:
+        return [checkpoints_shape(spec, checkpoint_rows) for spec in layers] + inputs
+    return [*((T, B, device.planner.saved_width(spec)) for spec in layers), *inputs]
 
 
 class _Network:
@@ -74,6 +83,7 @@ class _Network:
             for number, layout in enumerate(signature.layouts)
         ]
         self.builder = Builder(self._inputs)
+        self._passes = Recomputing(device) if signature.recompute else self._planner
         self._weight_shapes = self._network.weight_shapes()
         self._after_weights = FIRST_WEIGHT + len(self._weight_shapes)
 
@@ -93,9 +103,12 @@ class _Network:
         y = builder.output(y_shape, dtype) if "T" in self._axes else None
         final = [builder.output(shape, dtype) for shape in self._state_shapes(B)]
         every_c = builder.output(self._every_c_shape(x), dtype) if self._network.every_c else None
-        shapes = saved_shapes(self._device, self._network, steps, rows) if training else []
+        shapes = self._saved_shapes(x, B) if training else []
         saved = [builder.output(shape, dtype) for shape in shapes]
         weights, packed = self._weights(), self._inputs[self._after_weights :] or [None] * count
+        if self._signature.recompute:
+            for checkpoints in saved[:count]:  # a short call leaves some of them unused
+                self._planner.copy(builder, checkpoints, None)
 
         if self._is_empty(x):
             for into, part in zip(final, initial, strict=False):
@@ -108,7 +121,7 @@ class _Network:
                 start, end = self._rows_of(initial, index), self._rows_of(final, index)
                 layer = LayerInputs(spec, weights[index], sequences[index], start, bounds)
                 activations = saved[index] if training else None
-                self._planner.forward(
+                self._passes.forward(
                     builder, layer, packed[index], sequences[index + 1], end, activations, every_c
                 )
         states = [_as_given(self._state_axes, part) for part in final]
@@ -146,7 +159,7 @@ class _Network:
                 own = LayerGradients(
                     grad_x, self._rows_of(grad_initial, index), grad_weights[index]
                 )
-                self._planner.backward(builder, layer, saved[index], grad_y, end, own, grad_every_c)
+                self._passes.backward(builder, layer, saved[index], grad_y, end, own, grad_every_c)
                 if grad_x:
                     self._dropout(grad_x, index)
                 grad_y = grad_x
@@ -182,15 +195,19 @@ class _Network:
             bounds = Boundaries(lengths, resets and _time_major(self._axes, resets))
         assert lengths is None or lengths.layout.is_contiguous
         for spec, (steps, rows) in product(self._specs[:2], sizes):
-            self._device.check_size(spec, steps, rows, training)
+            self._device.check_size(spec, steps, rows, training and not self._signature.recompute)
         return _time_major(self._axes, x), B, self._state(H0, "the initial state", B), bounds
+
+    def _saved_shapes(self, x: View, B: int) -> list[tuple[int, ...]]:
+        checkpoint_rows = B if self._signature.recompute else None
+        return saved_shapes(self._device, self._network, x.shape[0], x.shape[1], checkpoint_rows)
 
     def _backward_inputs(
         self, x: View, B: int
     ) -> tuple[list[View], View | None, list[View | None]]:
         """The saved arrays, and the gradients of y and of the final state."""
         number, saved = self._after_weights, []
-        for shape in saved_shapes(self._device, self._network, x.shape[0], x.shape[1]):
+        for shape in self._saved_shapes(x, B):
             saved.append(self._contiguous(number, "a saved array", shape, at_start=True))
             number += 1
         grad_y = None

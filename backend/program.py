@@ -36,6 +36,7 @@ class Signature(NamedTuple):
     layouts: tuple[Layout | None, ...]  # of the inputs; None for one that is absent
     dropout: float = 0.0  # the probability. It applies if the seed is given
     wanted: tuple[bool, ...] = ()  # for each input up to the last weight: is its gradient wanted?
+    recompute: bool = False  # whether training saves checkpoints in place of the activations
 
 
 class Command(NamedTuple):

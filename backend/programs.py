@@ -41,10 +41,11 @@ def run(
     inputs: Sequence[Array | None],
     dropout: float = 0.0,
     wanted: tuple[bool, ...] = (),
+    recompute: bool = False,
 ) -> list[Array]:
     """A call on the device's own arrays. The arguments are those of `Signature`."""
     layouts, bindings = device.bind(inputs)
-    program = program_for(device, spec, mode, axes, tuple(layouts), dropout, wanted)
+    program = program_for(device, spec, mode, axes, tuple(layouts), dropout, wanted, recompute)
     outputs, more = device.new_outputs(program)
     device.run(program, bindings + more, (inputs, outputs))
     return outputs

@@ -7,7 +7,7 @@ Arguments have been checked by the time they arrive. No call writes to an input.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -81,6 +81,30 @@ class LayerGradients(NamedTuple):
     weights: Sequence[Weights]
 
 
+class Window(NamedTuple):
+    """Some steps of the first rows of a sequence, in the order that one direction takes them.
+
+    Row b's step s is at time s. In reverse it is at time lengths[b] - 1 - s, so that the padding
+    comes last either way. An array of the window's own is contiguous (steps, rows, size).
+    """
+
+    bounds: Boundaries  # these two are the whole sequence's
+    T: int
+    first: int  # step
+    steps: int
+    rows: int
+    reverse: bool
+
+    @property
+    def is_a_slice(self) -> bool:
+        """Whether a view of a (T, B, size) array can stand for it."""
+        return not (self.reverse or self.bounds.starts)
+
+
+# Out of a sequence, or back into it.
+WindowCopy: TypeAlias = Literal["read", "write", "add"]
+
+
 class Planner(Protocol):
     """Adds a device's commands to a program. Each `View` is of one of the program's buffers.
 
@@ -143,6 +167,17 @@ class Planner(Protocol):
 
     def copy(self, builder: Builder, destination: View, source: View | None) -> None:
         """Copy floats of up to three axes, or write zeros for None."""
+
+    def copy_window(
+        self, builder: Builder, how: WindowCopy, window: Window, own: View, sequence: View
+    ) -> None:
+        """Between a window's own array and a sequence, as `LayerInputs.by_step` gives it.
+
+        The padding that is read may hold anything. A sequence that is written has dense features.
+        """
+
+    def window_boundaries(self, builder: Builder, window: Window, own: Boundaries) -> None:
+        """Fill in those that are given: a window's lengths, and a reversed window's resets."""
 
     def executable(self, builder: Builder, outputs: Sequence[View]) -> Any:
         """All the commands, in the form that `Device.run` needs."""

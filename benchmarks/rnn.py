@@ -6,7 +6,7 @@ Each comparison of the plan gives two classes, such as `CpuLstmTrainingTime` and
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import metalrnn as mr
@@ -93,13 +93,15 @@ def _ratio(comparison: plan.Comparison) -> type:
     return Ratio
 
 
-def _memory(device: str, task: plan.Task) -> type:
-    libraries = {library.name: library for library in plan.MEMORY_LIBRARIES[device][task]}
+def _memory(
+    device: str, task: plan.Task, shapes: Iterable[cases.Case], measured: Iterable[plan.Library]
+) -> type:
+    libraries = {library.name: library for library in measured}
 
     class Memory:
         """What one call adds. asv's `peakmem_` would count the library's own code as well."""
 
-        params = [case.name for case in plan.memory_cases(device)], list(libraries)
+        params = [case.name for case in shapes], list(libraries)
         param_names = "shape", "library"
         timeout, unit = _TIMEOUT_SECONDS, "bytes"
 
@@ -126,9 +128,12 @@ for _comparison in plan.COMPARISONS:
         _publish(_ratio(_comparison), *_words)
         if _comparison.suite != "load":  # its thread count is a setting of the worker's process
             _publish(_time(_comparison), *_words)
-for _device in plan.MEMORY_LIBRARIES:
-    for _task in plan.TASKS:
-        _publish(_memory(_device, _task), _device, "LSTM", _task)
+for _device, _by_task in plan.MEMORY_LIBRARIES.items():
+    for _task, _libraries in _by_task.items():
+        _shapes = plan.memory_cases(_device)
+        _publish(_memory(_device, _task, _shapes, _libraries), _device, "LSTM", _task)
+    _libraries = plan.recompute_libraries(_device)
+    _publish(_memory(_device, "training", cases.RECOMPUTED, _libraries), _device, "Recompute")
 
 
 class CpuShareOfPeak:

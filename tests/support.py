@@ -103,7 +103,7 @@ def check_against_reference(module, T, B, **overrides):
     return got
 
 
-def planned(device, spec, mode, T, B, ragged=False):
+def planned(device, spec, mode, T, B, ragged=False, recompute=False):
     """The program of a call on contiguous arrays, which wants every gradient."""
     first, weights = spec.first, list(spec.weight_shapes().values())
     state = axes.state_shapes(spec, "TBF", B)
@@ -112,7 +112,9 @@ def planned(device, spec, mode, T, B, ragged=False):
     shapes, wanted = shapes + weights, ()
     if mode == "backward":
         wanted = True, True, len(state) > 1, False, False, False, *[True] * len(weights)
-        shapes += network.saved_shapes(device, spec, T, B)
+        shapes += network.saved_shapes(device, spec, T, B, B if recompute else None)
         shapes += [(T, B, first.directions * first.output_size), *state]
     layouts = tuple(shape and contiguous(shape) for shape in shapes)
-    return network.plan(device, Signature(spec, mode, "TBF", layouts, 0.5 * ragged, wanted))
+    return network.plan(
+        device, Signature(spec, mode, "TBF", layouts, 0.5 * ragged, wanted, recompute)
+    )

@@ -118,7 +118,8 @@ class CpuDevice:
         return _CALL_SECONDS + choice.core_seconds(spec, T, B) * (3 if training else 1) / workers
 
     def kernels(self) -> list[str]:
-        return [*planner.kernels(), *gates.KERNELS, "dropout", *ops.kernels()]
+        between_jobs = "dropout", "window_copy", "window_boundaries"
+        return [*planner.kernels(), *gates.KERNELS, *between_jobs, *ops.kernels()]
 
 
 def _run_in(scratch: Block, code: Executable, table: bytes, owners: object) -> None:

@@ -89,6 +89,11 @@ def copy_routine(dtype: DType) -> int:
     return copy
 
 
+def add_routine(dtype: DType) -> int:
+    _, (_, _, _, add) = _matrix_routines(target(dtype.itemsize))
+    return add
+
+
 @functools.cache
 def _matrix_routines(target: Target) -> tuple[NDArray[np.int64], list[int]]:
     others: list[Callable[..., None]]

@@ -1,6 +1,7 @@
 """The CPU's commands: a job for each pass of a layer, and the small work between the jobs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import get_args
 
 import numpy as np
 
@@ -14,11 +15,19 @@ from metalrnn.backend.dropout import threshold_and_scale
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.preference import preferred
 from metalrnn.backend.program import Builder
-from metalrnn.backend.protocol import LayerGradients, LayerInputs, State
+from metalrnn.backend.protocol import (
+    Boundaries,
+    LayerGradients,
+    LayerInputs,
+    State,
+    Window,
+    WindowCopy,
+)
 from metalrnn.backend.spec import LayerSpec, Weights
 from metalrnn.refimpl.tuned.drivers.dropout import dropout
 from metalrnn.refimpl.tuned.drivers.pack import pack_forward
 from metalrnn.refimpl.tuned.drivers.rows import copy_rows, sort_rows
+from metalrnn.refimpl.tuned.drivers.windows import copy_window, window_boundaries
 
 _EXACT_STEPS = 16  # longer calls share a job's layout with all up to the next power of two
 _ARRAYS = 12  # of a `Job`
@@ -104,7 +113,7 @@ class CpuPlanner:
     ) -> None:
         fields: list[Field] = [x, seed, *x.shape, x.dtype.itemsize, layer]
         fields += threshold_and_scale(probability)
-        _add(builder, "dropout", dropout, fields, writes=x)
+        _add(builder, "dropout", dropout, fields, writes=[x])
 
     def copy(self, builder: Builder, destination: View, source: View | None) -> None:
         if destination.layout.size:
@@ -112,7 +121,19 @@ class CpuPlanner:
             fields = _array(_three_axes(source)) if source else [zeros, 0, 0, 0]
             into = _three_axes(destination)
             fields += [*_array(into), *into.shape, machine.copy_routine(into.dtype)]
-            _add(builder, "strided_copy", copy_rows, fields, writes=destination)
+            _add(builder, "strided_copy", copy_rows, fields, writes=[destination])
+
+    def copy_window(
+        self, builder: Builder, how: WindowCopy, window: Window, own: View, sequence: View
+    ) -> None:
+        routine = machine.add_routine if how == "add" else machine.copy_routine
+        fields = [*_window(window), get_args(WindowCopy).index(how), *_array(own)]
+        fields += [*_array(sequence), own.shape[2], routine(own.dtype)]
+        _add(builder, "window_copy", copy_window, fields, [own if how == "read" else sequence])
+
+    def window_boundaries(self, builder: Builder, window: Window, own: Boundaries) -> None:
+        fields = [*_window(window), own.lengths, own.resets, *_array(window.bounds.resets)]
+        _add(builder, "window_boundaries", window_boundaries, fields, writes=own)
 
     def _layout(self, builder: Builder, layer: LayerInputs, **flags: bool) -> JobLayout:
         T, B, _ = layer.sizes()
@@ -130,19 +151,23 @@ class CpuPlanner:
 
 
 def _add(
-    builder: Builder, kernel: str, driver: Callable[[int], None], fields: list[Field], writes: View
+    builder: Builder,
+    kernel: str,
+    driver: Callable[[int], None],
+    fields: list[Field],
+    writes: Iterable[View | None],
 ) -> None:
     """A command that one thread runs, on a record of its own."""
     record = builder.scratch((len(fields),), _INT64)
     arrays = [field for field in fields if isinstance(field, View)]
-    builder.add(kernel, arrays, [writes, record], Work(record, [driver], fields))
+    builder.add(kernel, arrays, [*writes, record], Work(record, [driver], fields))
 
 
 def _add_sort(builder: Builder, layer: LayerInputs) -> tuple[View, View | None]:
     """A job's `order` and `lengths`."""
     (T, B, _), lengths = layer.sizes(), layer.bounds.lengths
     ranked = builder.scratch((2, B), _INT64)
-    _add(builder, "", sort_rows, [lengths, ranked, T, B], writes=ranked)
+    _add(builder, "", sort_rows, [lengths, ranked, T, B], writes=[ranked])
     return ranked, lengths and ranked.rows(1, 1)
 
 
@@ -183,6 +208,12 @@ def _array(view: View | None) -> list[Field]:
     plane, row, element, *_ = *view.layout.strides, 0
     size = view.dtype.itemsize
     return [view, plane * size, row * size, element * size]
+
+
+def _window(window: Window) -> list[Field]:
+    """The fields of the drivers' `Window`."""
+    (lengths, _, starts), *sizes = window
+    return [*map(int, sizes), lengths, starts]
 
 
 def _three_axes(view: View) -> View:

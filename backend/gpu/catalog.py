@@ -3,7 +3,7 @@
 from typing import get_args
 
 from metalrnn.backend import cells
-from metalrnn.backend.gpu import gemm, ops, pointwise
+from metalrnn.backend.gpu import gemm, ops, pointwise, windows
 from metalrnn.backend.gpu.rnn import gradients, loops, planner
 from metalrnn.shaders import Shader
 
@@ -20,5 +20,5 @@ def recurrent_variants() -> list[Shader]:
 
 
 def variants() -> list[Shader]:
-    others = [*pointwise.variants(), *ops.variants()]
+    others = [*pointwise.variants(), *ops.variants(), *windows.variants()]
     return list(dict.fromkeys([*gemm.variants(), *recurrent_variants(), *others]))

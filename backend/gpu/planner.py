@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from metalrnn.backend.arrays import View
-from metalrnn.backend.gpu import copy, elements, pointwise
+from metalrnn.backend.gpu import copy, elements, pointwise, windows
 from metalrnn.backend.gpu.commands import add
 from metalrnn.backend.gpu.rnn import planner as rnn
 from metalrnn.backend.gpu.rnn import sizes
@@ -17,6 +17,8 @@ from metalrnn.backend.spec import LayerSpec, Weights
 
 class GpuPlanner:
     saved_width = staticmethod(sizes.saved_width)
+    copy_window = staticmethod(windows.copy)
+    window_boundaries = staticmethod(windows.boundaries)
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels

@@ -58,6 +58,7 @@ class Tape:
     _parameters: Parameters
     _form: _Form
     _dropout: float
+    _recompute: bool
     _inputs: list[Array | None]  # private copies of x, h0, c0, lengths, resets and the seed
     _saved: list[Array]
 
@@ -84,15 +85,16 @@ class Caller:
         given: tuple[Any, ...],
         dropout: Dropout | None = None,
         training: bool = False,
+        recompute: bool = False,
     ) -> list[Any]:
         """From x, h0, c0, lengths and resets: y, the final state and, in training, the tape."""
         if type(given[0]) is not np.ndarray:
             given = floats("x", given[0]), *given[1:]
         if Tensor in map(type, given):
             resident = operands.resident_device(dict(zip(_NAMES, given, strict=True)))
-            form = self._form(given[0].shape, training, resident)
+            form = self._form(given[0].shape, training, recompute, resident)
         else:
-            form = self._host_form(given[0].shape, training)
+            form = self._host_form(given[0].shape, training, recompute)
         carrier, axes, x_shape, shapes = form
         device, probability = carrier.device, 0.0
 
@@ -117,14 +119,16 @@ class Caller:
         layouts, bindings = device.bind(inputs)
         mode = "training" if training else "inference"
         every = *layouts, *weights.layouts
-        program = programs.program_for(device, self.network, mode, axes, every, probability)
+        program = programs.program_for(
+            device, self.network, mode, axes, every, probability, (), recompute
+        )
         outputs, more = device.new_outputs(program)
         device.run(program, bindings + weights.bindings + more, (inputs, weights, outputs))
 
         results = carrier.give(outputs, shapes, axes)
         if training:
             saved = outputs[len(shapes) :]
-            results.append(Tape(self, parameters, form, probability, inputs, saved))
+            results.append(Tape(self, parameters, form, probability, recompute, inputs, saved))
         return results
 
     def backward(self, tape: Any, incoming: Sequence[Any]) -> Gradients:
@@ -144,16 +148,17 @@ class Caller:
         weights = tape._parameters.on(carrier.device).weights
         inputs = [*tape._inputs, *weights, *tape._saved, *map(carrier.take, grads.values())]
         wanted = True, True, len(shapes) == 3, False, False, False, *[True] * len(weights)
-        found = programs.run(
-            carrier.device, self.network, "backward", axes, inputs, tape._dropout, wanted
-        )
+        options = tape._dropout, wanted, tape._recompute
+        found = programs.run(carrier.device, self.network, "backward", axes, inputs, *options)
         weight_shapes = [array.shape for array in tape._parameters.arrays.values()]
         x, *rest = carrier.give(found, [x_shape, *shapes[1:], *weight_shapes], axes)
         h0, c0 = [*rest[: -len(weights)], None][:2]
         named = zip(tape._parameters.arrays, rest[-len(weights) :], strict=True)
         return Gradients(x, h0, c0, dict(named))
 
-    def _form(self, x: tuple[Any, ...], training: bool, resident: Device | None = None) -> _Form:
+    def _form(
+        self, x: tuple[Any, ...], training: bool, recompute: bool, resident: Device | None = None
+    ) -> _Form:
         spec = self.network.first
         if len(x) not in (2, 3) or x[-1] != spec.input_size:
             leading, size = "B, T" if self.batch_first else "T, B", spec.input_size
@@ -163,12 +168,14 @@ class Caller:
             )
         axes = "TF" if len(x) == 2 else "BTF" if self.batch_first else "TBF"
         T, B = steps_and_rows(axes, x)
-        device = self._device_for(resident, bound(T), bound(B), training)
+        device = self._device_for(resident, bound(T), bound(B), training, recompute)
         y = *x[:-1], spec.directions * spec.output_size
         carrier = operands.operands_for(device, self.dtype, resident is not None)
         return _Form(carrier, axes, x, [y, *state_shapes(self.network, axes, B)])
 
-    def _device_for(self, resident: Device | None, T: int, B: int, training: bool) -> Device:
+    def _device_for(
+        self, resident: Device | None, T: int, B: int, training: bool, recompute: bool = False
+    ) -> Device:
         specs = self.network.layers()
         if resident is not None:
             device = _placement.resident(self.asked_for, self.dtype, resident)
@@ -177,7 +184,7 @@ class Caller:
         else:
             device = self.home
         for spec in specs[:2]:  # the later layers are all alike
-            device.check_size(spec, T, B, training)
+            device.check_size(spec, T, B, training and not recompute)
         return device
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from metalrnn import _checks
 from metalrnn._layers.calls import Gradients, Tape
 from metalrnn._layers.module import Recurrent
 from metalrnn._layers.operands import Operand
@@ -72,13 +73,17 @@ class LSTM(Recurrent):
         resets: ArrayLike | None = None,
         training: bool = True,
         seed: int | None = None,
+        *,
+        recompute: bool = False,
     ) -> tuple[Operand, tuple[Operand, Operand], Tape]:
         """Like a call, but return `y, (h, c), tape` for `backward`.
 
         `training` turns dropout on. One `seed` gives one mask on every device; None, a new one.
+        `recompute` keeps only a state now and then, and `backward` computes the rest again.
         """
         given, dropout = (x, *_pair(state), lengths, resets), self._new_dropout(training, seed)
-        y, h, c, tape = self._caller.forward(self._parameters, given, dropout, training=True)
+        recompute = _checks.flag("recompute", recompute)
+        y, h, c, tape = self._caller.forward(self._parameters, given, dropout, True, recompute)
         return y, (h, c), tape
 
     def backward(

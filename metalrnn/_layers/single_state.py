@@ -2,6 +2,7 @@
 
 from numpy.typing import ArrayLike
 
+from metalrnn import _checks
 from metalrnn._layers.calls import Gradients, Tape
 from metalrnn._layers.module import Recurrent
 from metalrnn._layers.operands import Operand
@@ -27,10 +28,13 @@ class SingleState(Recurrent):
         resets: ArrayLike | None = None,
         training: bool = True,
         seed: int | None = None,
+        *,
+        recompute: bool = False,
     ) -> tuple[Operand, Operand, Tape]:
         """Like a call, but return `y, h, tape` for `backward`."""
         given, dropout = (x, state, None, lengths, resets), self._new_dropout(training, seed)
-        y, h, tape = self._caller.forward(self._parameters, given, dropout, training=True)
+        recompute = _checks.flag("recompute", recompute)
+        y, h, tape = self._caller.forward(self._parameters, given, dropout, True, recompute)
         return y, h, tape
 
     def backward(

@@ -43,10 +43,13 @@ class Pass(NamedTuple):
     wanted: tuple[bool, ...]
     dtype: torch.dtype
     visible: int  # how many of the outputs, at most. The rest are saved for the backward pass
+    recompute: bool = False
 
     def program(self, device: Device, layouts: Sequence[Any]) -> Program:
-        network, mode, axes, dropout, wanted, _, _ = self
-        return programs.program_for(device, network, mode, axes, tuple(layouts), dropout, wanted)
+        network, mode, axes, dropout, wanted, _, _, recompute = self
+        return programs.program_for(
+            device, network, mode, axes, tuple(layouts), dropout, wanted, recompute
+        )
 
 
 class Binder(Protocol):

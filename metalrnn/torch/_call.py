@@ -33,6 +33,7 @@ class Options(NamedTuple):
     axes: str  # as in `Signature`
     dropout: float
     backend: str | None
+    recompute: bool = False
 
 
 def has_c(options: Options) -> bool:

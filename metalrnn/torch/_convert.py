@@ -3,18 +3,21 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
+from metalrnn import _checks
 from metalrnn.torch import _classes, _report
 from metalrnn.torch._binders import check_backend
-from metalrnn.torch._modules import Recurrent
+from metalrnn.torch._modules import Layers, Recurrent
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def convert(model: Model, backend: str | None = None, *, strict: bool = False) -> Model:
+def convert(
+    model: Model, backend: str | None = None, *, strict: bool = False, recompute: bool = False
+) -> Model:
     """Run every LSTM, GRU and RNN in a model, and their cells, on our kernels.
 
     The modules change in place and keep their parameters, hooks and attributes, so an optimiser
@@ -25,14 +28,14 @@ def convert(model: Model, backend: str | None = None, *, strict: bool = False) -
         model: Any module, a bare recurrent one included.
         backend: The name of the device that does the work. None follows the tensors.
         strict: Raise `ValueError` in place of those warnings, and change nothing.
+        recompute: Train the layers in less memory and more time. Cells have nothing to recompute.
 
     Returns:
         The same model.
     """
     _report.check_model(model)
     check_backend(backend)
-    if not isinstance(strict, bool):
-        raise TypeError(f"strict must be True or False, got {strict!r}")
+    strict, recompute = _checks.flag("strict", strict), _checks.flag("recompute", recompute)
     chosen, problems = [], []
     for name, module in model.named_modules():
         if not _report.is_recurrent(module):
@@ -51,7 +54,8 @@ def convert(model: Model, backend: str | None = None, *, strict: bool = False) -
     for problem in problems:  # first, since a warning may be raised as an error
         warnings.warn(f"metalrnn.torch.convert {problem}", stacklevel=2)
     for module in chosen:
-        _to_ours(module, backend)
+        own = {"recompute": recompute} if isinstance(module, nn.RNNBase) else {}
+        _to_ours(module, {"backend": backend, **own})
     return model
 
 
@@ -71,40 +75,42 @@ def revert(model: Model) -> Model:
 
 @contextlib.contextmanager
 def reverted(model: Model) -> Iterator[Model]:
-    """`revert` for a block. After it, the same modules are converted, each with its backend."""
+    """`revert` for a block. After it, the same modules are converted, each with its settings."""
     changed = _revert(model, stacklevel=4)
     try:
         yield model
     finally:
-        for module, backend in changed:
-            _to_ours(module, backend)
+        for module, settings in changed:
+            _to_ours(module, settings)
 
 
-def _to_ours(module: nn.Module, backend: str | None) -> None:
+def _to_ours(module: nn.Module, settings: dict[str, Any]) -> None:
     if not isinstance(module, Recurrent):
         module.__class__ = _classes.converted_class(module, _blank)
-    module.backend = backend  # type: ignore[assignment]
+    vars(module).update(settings)
 
 
-def _revert(model: nn.Module, stacklevel: int) -> list[tuple[nn.Module, str | None]]:
-    """The modules that it changed, and the backends that they had."""
+def _revert(model: nn.Module, stacklevel: int) -> list[tuple[nn.Module, dict[str, Any]]]:
+    """The modules that it changed, and the settings that they had."""
     _report.check_model(model)
-    chosen: list[tuple[nn.Module, type, str | None]] = []
+    chosen: list[tuple[nn.Module, type, dict[str, Any]]] = []
     for name, module in model.named_modules():
         if not isinstance(module, Recurrent):
             continue
         if original := _classes.original_class(module):
-            chosen.append((module, original, module.backend))
+            own = {"recompute": module.recompute} if isinstance(module, Layers) else {}
+            chosen.append((module, original, {"backend": module.backend, **own}))
         else:
             warnings.warn(
                 f"metalrnn.torch.revert cannot revert {_described(name, module)}: its class "
                 "derives from ours. Derive it from torch.nn's instead, and convert it",
                 stacklevel=stacklevel,
             )
-    for module, original, _ in chosen:
+    for module, original, settings in chosen:
         module.__class__ = original
-        vars(module).pop("backend", None)
-    return [(module, backend) for module, _, backend in chosen]
+        for name in settings:
+            vars(module).pop(name, None)
+    return [(module, settings) for module, _, settings in chosen]
 
 
 def _described(name: str, module: nn.Module) -> str:

@@ -44,7 +44,7 @@ class Engine:
         self.results = result_count(options)
         rest = options.axes, float(options.dropout), (), dtype, self.results
         self._inference = Pass(self.network, "inference", *rest)
-        self._training = Pass(self.network, "training", *rest)
+        self._training = Pass(self.network, "training", *rest, options.recompute)
 
     def prepared(self, inputs: Inputs, again: bool = False) -> Inputs:
         """The inputs with their lengths, resets and seed as kernels read them.
@@ -81,8 +81,10 @@ class Engine:
         for tensor in *kept, *grads:  # a saved-tensor hook may have changed their type
             is_other = tensor is not None and (tensor.dtype is not dtype or tensor.device != home)
             more.append(checked(tensor).to(home, dtype) if is_other else tensor)
-        network, _, axes, dropout, *_ = self._training
-        work = Pass(network, "backward", axes, dropout, tuple(needed), dtype, len(needed))
+        network, _, axes, dropout, *_, recompute = self._training
+        work = Pass(
+            network, "backward", axes, dropout, tuple(needed), dtype, len(needed), recompute
+        )
         return self._run(work, inputs, more)
 
     def _run(self, work: Pass, inputs: Inputs, more: Inputs) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Subclasses of torch.nn's recurrent modules. They hold no state of their own but `backend`."""
+"""Subclasses of torch.nn's recurrent modules. They hold no state of their own but two settings."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
+from metalrnn import _checks
 from metalrnn.backend.axes import PACKED
 from metalrnn.backend.spec import parameter_name
 from metalrnn.torch import _arguments, _internals
@@ -66,7 +67,22 @@ class Recurrent(nn.Module):
         return arguments if mark in arguments else ", ".join(filter(None, (arguments, mark)))
 
 
-class _Layers(Recurrent, nn.RNNBase):
+class Layers(Recurrent, nn.RNNBase):
+    """What the modules that take a sequence share."""
+
+    recompute: bool = False
+
+    def __init__(
+        self, *args: Any, backend: str | None = None, recompute: bool = False, **kwargs: Any
+    ) -> None:
+        recompute = _checks.flag("recompute", recompute)
+        super().__init__(*args, backend=backend, **kwargs)
+        self.recompute = recompute
+
+    def _marked(self, arguments: str) -> str:
+        marked, mark = super()._marked(arguments), ", recompute=True"
+        return marked + mark if self.recompute and mark not in marked else marked
+
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -121,6 +137,7 @@ class _Layers(Recurrent, nn.RNNBase):
             axes,
             self.dropout if self.training and self.num_layers > 1 else 0.0,
             self.backend,
+            bool(self.recompute),
         )
 
     def _layer_weights(self) -> list[Any]:
@@ -171,20 +188,29 @@ class _GatedStep(_SingleStep):
 # `__module__` is the public one, so that pickles outlive any renaming of this file.
 
 
-class LSTM(_Layers, nn.LSTM):
-    """`torch.nn.LSTM` on our kernels. `backend` names a device; None follows the tensors."""
+class LSTM(Layers, nn.LSTM):
+    """`torch.nn.LSTM` on our kernels. `backend` names a device; None follows the tensors.
+
+    With `recompute`, training keeps only a state now and then, and computes the rest again.
+    """
 
     __module__ = "metalrnn.torch"
 
 
-class GRU(_Layers, nn.GRU):
-    """`torch.nn.GRU` on our kernels. `backend` names a device; None follows the tensors."""
+class GRU(Layers, nn.GRU):
+    """`torch.nn.GRU` on our kernels. `backend` names a device; None follows the tensors.
+
+    With `recompute`, training keeps only a state now and then, and computes the rest again.
+    """
 
     __module__ = "metalrnn.torch"
 
 
-class RNN(_Layers, nn.RNN):
-    """`torch.nn.RNN` on our kernels. `backend` names a device; None follows the tensors."""
+class RNN(Layers, nn.RNN):
+    """`torch.nn.RNN` on our kernels. `backend` names a device; None follows the tensors.
+
+    With `recompute`, training keeps only a state now and then, and computes the rest again.
+    """
 
     __module__ = "metalrnn.torch"
 

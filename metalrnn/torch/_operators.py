@@ -29,7 +29,7 @@ _INPUTS = (
 )
 _OPTIONS = (
     "str cell, int input_size, int hidden_size, int proj_size, int num_layers, int directions, "
-    "bool bias, str axes, float dropout, str? backend"
+    "bool bias, str axes, float dropout, str? backend, bool recompute=False"
 )
 
 
@@ -49,7 +49,8 @@ def backward(
 
 def unpack(arguments: Sequence[Any]) -> tuple[Options, list[Any], Sequence[Any]]:
     """An operator's arguments as the options, the flat inputs, and whatever lies between them."""
-    split = -len(Options._fields)
+    # The cell's name is the first option. The dispatcher leaves out a last one at its default.
+    split = next(index for index, value in enumerate(arguments) if isinstance(value, str))
     inputs = [*arguments[:FIRST_WEIGHT], *arguments[FIRST_WEIGHT]]
     return Options(*arguments[split:]), inputs, arguments[FIRST_WEIGHT + 1 : split]
 
@@ -92,10 +93,12 @@ def _rnn_fake(*arguments: Any) -> list[Tensor]:
     if not x.is_meta and any(t is not None and t.is_meta for t in inputs):
         raise RuntimeError(f"lengths and resets must have values for an input at {x.device}")
     features = options.directions * (options.proj_size or options.hidden_size)
-    shapes = state_shapes(options, batch_size(options, inputs))
+    B = batch_size(options, inputs)
+    shapes = state_shapes(options, B)
     if saved_format:
         own = engine(options, x.dtype, x.device)
-        shapes += saved_shapes(own.device, own.network, *steps_and_rows(options.axes, x.shape))
+        stored = steps_and_rows(options.axes, x.shape)
+        shapes += saved_shapes(own.device, own.network, *stored, B if options.recompute else None)
     y = [_new_sequence(options, x, features)] if "T" in options.axes else []
     return y + [x.new_empty(shape) for shape in shapes]
 

@@ -62,6 +62,16 @@ def load_int32(builder: Any, address: Any) -> Any:
 
 
 @_operation
+def store_byte(builder: Any, address: Any, value: Any) -> None:
+    builder.store(builder.trunc(value, ir.IntType(8)), _pointer(builder, address, ir.IntType(8)))
+
+
+@_operation
+def store_int32(builder: Any, address: Any, value: Any) -> None:
+    builder.store(builder.trunc(value, ir.IntType(32)), _pointer(builder, address, ir.IntType(32)))
+
+
+@_operation
 def atomic_load(builder: Any, address: Any) -> Any:
     return builder.load_atomic(_pointer(builder, address), "seq_cst", 8)
 

@@ -153,7 +153,7 @@ def test_strict_and_warnings_as_errors_change_nothing():
         mt.convert(model, strict=True)
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
         mt.convert(model)
-    with pytest.raises(TypeError, match="strict must be True or False, got 'no'"):
+    with pytest.raises(TypeError, match="strict must be True or False, got a str"):
         mt.convert(model, strict="no")
     assert mt.report(model).converted == []
 

@@ -74,6 +74,7 @@ OTHER_SIZES = (
     Case("odd-large", 37, 19, 131, 203, layers=2, directions=2),
 )
 TENFOLD = (FORECAST._replace(name="tenfold-T", T=3650), FORECAST._replace(name="tenfold-B", B=640))
+RECOMPUTED = (TENFOLD[0], FORECAST, LONG, LM, TAGGER, PACKED)
 UNEVEN = Case("uneven", 2000, 128, 16, 128, shortest=20, one_long_row=True)
 EVEN = Case("even", 20, 227, 16, 128)  # a dense batch of as many tokens
 CLASSIFIER = Case("classifier", 48, 32, 32, 64, directions=2)

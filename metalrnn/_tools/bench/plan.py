@@ -65,6 +65,7 @@ _TF32_TOLERANCE = 1e-2
 METALRNN = Library("mr", "with_metalrnn:recurrent", ("metalrnn",))
 METALRNN_OVERSUBSCRIBED = Library("mr, 4x threads", "with_metalrnn:recurrent", (OVERSUBSCRIBED,))
 MODULE = _on_torch("mt", "our_module", "metalrnn.torch")
+RECOMPUTING = _on_torch("mt recompute", "our_module_recomputing", "metalrnn.torch")
 CELL = _on_torch("mt cell", "our_cell", "metalrnn.torch")
 CONVERTED = _on_torch("converted", "our_classifier", "metalrnn.torch")
 RESETS = _on_torch("mt resets=", "our_rollout", "metalrnn.torch")
@@ -76,6 +77,7 @@ ORT = Library("ORT", "with_onnx:recurrent", ("onnxruntime",), ("onnx", "onnxrunt
 
 # Nothing spins on an idle GPU, so these share one process and one CUDA context.
 CUDA_MODULE = _on_torch("mt", "our_module", "cuda")
+CUDA_RECOMPUTING = _on_torch("mt recompute", "our_module_recomputing", "cuda")
 CUDA_GRAPH = _on_torch("mt graph", "our_module_replayed", "cuda")
 CUDNN = _on_torch("cuDNN", "module", "cuda", tolerance=_TF32_TOLERANCE)
 CUDNN_FLOAT32 = _on_torch("cuDNN no TF32", "module_without_tf32", "cuda")
@@ -113,6 +115,13 @@ _ON_CPU = {
     "training": (_MT_TO_TORCH, _MR_TO_TORCH),
 }
 _PACKED = {"cpu": (_MT_TO_TORCH,), "cuda": _CUDA[:1], **dict.fromkeys(METALS, _METAL[2:])}
+_RECOMPUTE = {
+    device: Ratio("mt / mt recompute", recomputing, (usual,))
+    for device, recomputing, usual in [
+        ("cuda", CUDA_RECOMPUTING, CUDA_MODULE),
+        *((name, RECOMPUTING, MODULE) for name in ("cpu", *METALS)),
+    ]
+}
 _OVERSUBSCRIBED_CASES = (cases.TINY, cases.FORECAST, cases.SPEAKER, cases.TAGGER, cases.LM)
 
 COMPARISONS = (
@@ -136,6 +145,10 @@ COMPARISONS = (
         for device, ratios in _PACKED.items()
         for task in TASKS
     ),
+    *(
+        Comparison("recompute", device, "training", "Recompute", cases.RECOMPUTED, (ratio,))
+        for device, ratio in _RECOMPUTE.items()
+    ),
     Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
     Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
     *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
@@ -150,6 +163,7 @@ SUITES = {
     "shapes": ("cpu", "cuda", *METALS, *EMULATED),
     "memory": ("cpu", "cuda", *METALS),
     "packed": ("cpu", "cuda", *METALS),
+    "recompute": ("cpu", "cuda", *METALS),
     "sizes": ("cpu",),
     "cells": ("cpu",),
     "models": ("cpu",),
@@ -175,6 +189,11 @@ def packed_libraries(device: str) -> tuple[Library, Library]:
     """Our torch module, and torch's own."""
     [ratio] = _PACKED[device]
     return ratio.ours, ratio.peers[0]
+
+
+def recompute_libraries(device: str) -> tuple[Library, Library]:
+    """Our torch module with `recompute`, and without."""
+    return _RECOMPUTE[device].ours, _RECOMPUTE[device].peers[0]
 
 
 def memory_cases(device: str) -> tuple[Case, ...]:

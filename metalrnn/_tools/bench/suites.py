@@ -79,6 +79,11 @@ def _task_measurements(selection: Selection, suite: str, task: Task) -> Iterator
         if workloads := selection.workloads(libraries, cases.UNEVEN, task):
             title = f"Peak memory of one long row, {task}"
             yield Measurement(suite, title, functools.partial(packed_memory, workloads))
+    elif suite == "recompute" and task == "training":
+        for case in selection.cases(cases.RECOMPUTED, suite):
+            if workloads := selection.workloads(plan.recompute_libraries(device), case, task):
+                title = "Peak memory with recompute, training"
+                yield Measurement(suite, title, functools.partial(peak_memory, workloads))
     elif suite == "scaling":
         yield Measurement(
             suite, f"Ten times the work, {task}", functools.partial(scaling, device, task)

@@ -24,6 +24,11 @@ def module(case: Case, device: str, training: bool, ours: bool = False) -> Prepa
     return _finished(_recurrent(case, device, training, ours), device, training)
 
 
+def our_module_recomputing(case: Case, device: str, training: bool) -> PreparedCall:
+    prepared = _recurrent(case, device, training, ours=True, recompute=True)
+    return _finished(prepared, device, training)
+
+
 def module_without_tf32(case: Case, device: str, training: bool) -> PreparedCall:
     return _finished(_recurrent(case, device, training, ours=False), device, training, tf32=False)
 
@@ -118,7 +123,12 @@ our_classifier = functools.partial(classifier, ours=True)
 
 
 def _recurrent(
-    case: Case, device: str, training: bool, ours: bool, forward: Forward = nn.Module.__call__
+    case: Case,
+    device: str,
+    training: bool,
+    ours: bool,
+    forward: Forward = nn.Module.__call__,
+    recompute: bool = False,
 ) -> PreparedCall:
     given, lengths, place = data(case), case.lengths(), _PLACES[device]
 
@@ -135,7 +145,7 @@ def _recurrent(
         return pad_packed_sequence(PackedSequence(values, x.batch_sizes))[0]
 
     rnn = _network(case).to(place).train(training)
-    rnn = _converted(rnn) if ours else rnn
+    rnn = _converted(rnn, recompute) if ours else rnn
     x, grad_y = sequence(given.x), rows(sequence(given.grad_y))
     states = tuple(torch.from_numpy(array).to(place) for array in given.state)
     state = states if len(states) > 1 else states[0]
@@ -167,10 +177,10 @@ def _network(case: Case) -> nn.Module:
     return rnn
 
 
-def _converted(rnn: Any) -> Any:
+def _converted(rnn: Any, recompute: bool = False) -> Any:
     import metalrnn.torch as mt  # here, so that torch's own process holds nothing of ours
 
-    return mt.convert(rnn)
+    return mt.convert(rnn, recompute=recompute)
 
 
 def _on_host(tensors: dict[str, Any]) -> dict[str, Floats]:

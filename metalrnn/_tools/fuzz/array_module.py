@@ -34,6 +34,8 @@ class ArrayModule:
             (y, final), tape = self._module(given["x"], state, **controls), None
         else:
             options = controls | {"training": call.mode == "training", "seed": seed}
+            if call.recompute and self._device:
+                options["recompute"] = True
             y, final, tape = self._module.forward(given["x"], state, **options)
 
         def backward() -> Results:

@@ -55,6 +55,7 @@ class Recurrent:
     prefer: tuple[str, ...] = ()
     outliers: dict[str, Outlier] = field(default_factory=dict)
     gradient_exponent: int = 0  # the incoming gradients are scaled by 2 to this power
+    recompute: bool = False  # other people's modules ignore it
     # Targets that are not torch modules ignore the last three.
     packed: bool = False  # lengths go in as a PackedSequence, even if the module has the keyword
     torch_mode: str = ""  # one of `TORCH_MODES`, or none

@@ -51,7 +51,7 @@ _read_recurrent = schema.record(
     | dict.fromkeys(("weight_seed", "dropout_seed"), schema.seed)
     | dict.fromkeys(("bias", "batch_first", "bidirectional", "unbatched"), schema.flag)
     | dict.fromkeys(("state", "nan_padding", "nan_weight", "late_backward"), schema.flag)
-    | dict.fromkeys(("packed", "warm"), schema.flag)
+    | dict.fromkeys(("packed", "warm", "recompute"), schema.flag)
     | {
         "num_layers": schema.integer(1, 64),
         "dropout": schema.real(0, 1),

@@ -85,6 +85,7 @@ _TRAITS: dict[str, Callable[[Sampler], Any]] = {
     "packed": _of({False: 3, True: 1}),
     "torch_mode": _of({"": 6} | dict.fromkeys(TORCH_MODES, 1)),
     "warm": _of({False: 1, True: 1}),
+    "recompute": _of({False: 4, True: 1}),
 }
 _MOST_PYTHON_STEPS = 100  # for the modes whose gradients take a Python loop over time
 # None repeats a call. New weights count for more, since every optimiser step brings them.
@@ -179,6 +180,8 @@ class _Recurrents:
             fields |= {"container": "array", "late_backward": False, "nan_at": None}
         if abilities.is_drop_in and fields["packed"]:
             fields |= {"lengths": fields["lengths"] or fields["seed"], "resets": None}
+        is_ours = abilities.is_library or abilities.is_drop_in
+        fields["recompute"] &= is_ours and fields["mode"] != "inference"
         if fields["dropout"]:  # it acts between layers
             fields["num_layers"] = max(fields["num_layers"], 2)
         if fields["unbatched"]:

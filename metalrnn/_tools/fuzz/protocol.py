@@ -41,6 +41,11 @@ class Abilities(NamedTuple):
         return self.device is not None
 
 
+def is_drop_in(factory: object) -> bool:
+    """Whether it is a class of `metalrnn.torch`, or derives from one."""
+    return any(base.__module__ == "metalrnn.torch" for base in getattr(factory, "__mro__", ()))
+
+
 class Interface(NamedTuple):
     """How a target's modules are called, for a reproduction."""
 

@@ -90,6 +90,7 @@ class ArrayWriter:
             return Lines([*lines, f"{_outputs(call)} = {rnn(*given, **controls)}"], [])
         options: dict[str, Any] = {"training": False} if call.mode == "eval" else {}
         options |= {"seed": call.dropout_seed} if call.drops else {}
+        options |= {"recompute": True} if call.recompute and self._device else {}
         forward = rnn.forward(*given, **controls, **options)
         lines.append(f"{_outputs(call)}, tape{suffix} = {forward}")
         lines += [f"{name}{suffix} = {name}" for name in call.gradients if suffix]
@@ -103,6 +104,7 @@ class TorchWriter(ArrayWriter):
     def __init__(self, factories: dict[str, str], device: str | None, packs: bool) -> None:
         super().__init__(factories, device)
         self._packs = packs
+        self._recomputes: dict[str, bool] = {}  # by the module's name
 
     def gradient(self, of: str) -> str:
         return f"{of}.grad" if of in ("x", "h0", "c0") else f"parameters[{of!r}].grad"
@@ -128,6 +130,9 @@ class TorchWriter(ArrayWriter):
             is_leaf = name in ("x", "h0", "c0") and not is_inference
             lines.append(f"{name} = {made}.requires_grad_()" if is_leaf else f"{name} = {made}")
         lines.append(f"{rnn}.train({call.mode == 'training'})")
+        if call.recompute != self._recomputes.get(str(rnn), False):
+            self._recomputes[str(rnn)] = call.recompute
+            lines.append(f"{rnn}.recompute = {call.recompute}")
 
         x, tools = Source("x"), Source("torch.nn.utils.rnn")
         controls = _named([name for name in ("lengths", "resets") if name in names])

@@ -12,7 +12,14 @@ import metalrnn as mr
 from metalrnn._tools.fuzz import cells
 from metalrnn._tools.fuzz.array_module import ArrayModule
 from metalrnn._tools.fuzz.case import Recurrent
-from metalrnn._tools.fuzz.protocol import Abilities, Refused, Target, TargetError, TargetModule
+from metalrnn._tools.fuzz.protocol import (
+    Abilities,
+    Refused,
+    Target,
+    TargetError,
+    TargetModule,
+    is_drop_in,
+)
 from metalrnn.backend import registry
 
 TORCH_DEVICES = ("cpu", "cuda", "mps")
@@ -43,8 +50,8 @@ class FactoryTarget:
 
     def __init__(self, name: str, factories: dict[str, Callable[..., Any]]) -> None:
         self._factories = factories
-        is_drop_in = all(map(_is_drop_in, factories.values()))
-        self.abilities = Abilities(name, tuple(factories), is_drop_in=is_drop_in)
+        are_drop_in = all(map(is_drop_in, factories.values()))
+        self.abilities = Abilities(name, tuple(factories), is_drop_in=are_drop_in)
 
     def module(self, call: Recurrent) -> TargetModule:
         module = self._construct(call)
@@ -82,7 +89,3 @@ def open_target(target: Target) -> DeviceTarget | FactoryTarget:
     if not callable(found):
         raise TargetError(f"{attribute} must be callable, got {type(found).__name__}")
     return FactoryTarget(target.source, dict.fromkeys(cells.of_factory(attribute, found), found))
-
-
-def _is_drop_in(factory: Any) -> bool:
-    return any(base.__module__ == "metalrnn.torch" for base in getattr(factory, "__mro__", ()))

@@ -13,7 +13,7 @@ from metalrnn._tools.fuzz import torch_modes
 from metalrnn._tools.fuzz.arrays import Array, layout_of
 from metalrnn._tools.fuzz.case import Recurrent
 from metalrnn._tools.fuzz.cells import CELLS
-from metalrnn._tools.fuzz.protocol import Interface, Refused, Results, TargetError
+from metalrnn._tools.fuzz.protocol import Interface, Refused, Results, TargetError, is_drop_in
 
 
 def torch_factories(device: str) -> dict[str, Callable[..., Any]]:
@@ -53,6 +53,8 @@ class TorchModule:
         for leaf in leaves.values():
             leaf.requires_grad_(call.mode != "inference")
         self._module.train(call.mode == "training")
+        if is_drop_in(type(self._module)):
+            self._module.recompute = call.recompute
         with torch.set_grad_enabled(call.mode != "inference"):
             outputs = self._forward(call, given, seed)
 
