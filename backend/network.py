@@ -78,13 +78,17 @@ class _Network:
         self._state_axes = caller.of_state(signature.axes)
         self._specs, self._dtype = self._network.layers(), self._network.first.dtype
         dtypes = _PACKED_DTYPES if signature.axes == caller.PACKED else INPUT_DTYPES
+        self._weight_shapes, first = self._network.weight_shapes(), self._network.first
+        if first.matrix_type or first.other_type:
+            assert signature.mode != "backward" and self._dtype == np.float32
+            named = enumerate(self._weight_shapes, start=FIRST_WEIGHT)
+            dtypes = dtypes | {n: first.type_of(name).dtype(self._dtype) for n, name in named}
         self._inputs = [
             layout and View(number, dtypes.get(number, self._dtype), Layout(*layout))
             for number, layout in enumerate(signature.layouts)
         ]
         self.builder = Builder(self._inputs)
         self._passes = Recomputing(device) if signature.recompute else self._planner
-        self._weight_shapes = self._network.weight_shapes()
         self._after_weights = FIRST_WEIGHT + len(self._weight_shapes)
 
     def pack(self) -> list[View]:
@@ -252,6 +256,7 @@ class _Network:
             raise ShapeError(f"{name} must have shape {shape}, got None")
         if view.layout.is_contiguous and not (at_start and view.layout.offset):
             return view
+        assert view.dtype == self._dtype, "narrow weights must be contiguous"
         copy = self.builder.scratch(shape, self._dtype)
         self._planner.copy(self.builder, copy, view)
         return copy
@@ -271,8 +276,12 @@ class _Network:
         return State(h and h.rows(layer * count, count), c and c.rows(layer * count, count))
 
     def _weights(self) -> list[list[Weights]]:
-        named = enumerate(self._weight_shapes.items(), start=FIRST_WEIGHT)
-        return self._by_layer([self._contiguous(n, name, shape) for n, (name, shape) in named])
+        type_of = self._network.first.type_of
+        arrays = [
+            self._contiguous(number, name, type_of(name).shape(shape))
+            for number, (name, shape) in enumerate(self._weight_shapes.items(), start=FIRST_WEIGHT)
+        ]
+        return self._by_layer(arrays)
 
     def _by_layer(self, arrays: Sequence[View | None]) -> list[list[Weights]]:
         """Arrays in the order of the parameters, as each layer's for each direction."""

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from metalrnn.backend import axes, programs
 from metalrnn.backend.arrays import Array
-from metalrnn.backend.program import Mode, Signature
+from metalrnn.backend.program import FIRST_WEIGHT, Mode, Signature
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
 
@@ -32,6 +32,11 @@ class Sample:
         self.resets = np.arange(T * B).reshape(T, B) % 7 == 6
         shapes, scale = self.network.weight_shapes(), spec.hidden_size**-0.5
         self.weights = {name: random(shape, scale) for name, shape in shapes.items()}
+        self.narrow = {}  # as the forward pass takes them. `weights` has the same values
+        for name, shape in shapes.items():
+            if kind := spec.type_of(name):
+                self.narrow[name] = kind.narrowed(self.weights[name])
+                self.weights[name] = kind.widened(self.narrow[name], shape)
 
 
 class Trial:
@@ -45,12 +50,15 @@ class Trial:
         state = [*sample.state, None][:2]
         given = [sample.x, *state, sample.lengths, sample.resets, None, *sample.weights.values()]
         self._inputs = [*map(upload, given)]
+        own = dict(zip(sample.weights, self._inputs[FIRST_WEIGHT:], strict=True))
+        own |= {name: upload(array) for name, array in sample.narrow.items()}
+        self._forward_inputs = [*self._inputs[:FIRST_WEIGHT], *own.values()]
         self._incoming = [*map(upload, [sample.grad_y, *sample.grad_state])]
         self._wanted = tuple(a is not None and a.dtype.kind == "f" for a in given)
         self._outputs: dict[Mode, list[Array]] = {}
 
     def forward(self) -> None:
-        self._run("training", self._inputs, ())
+        self._run("training", self._forward_inputs, ())
 
     def backward(self) -> None:
         saved = self._outputs["training"][-1]
@@ -64,9 +72,11 @@ class Trial:
         return [*map(self._device.download, arrays)]
 
     def _run(self, mode: Mode, inputs: list[Array], wanted: tuple[bool, ...]) -> None:
-        device = self._device
+        device, network = self._device, self._sample.network
+        if mode == "backward":
+            network = network._replace(first=network.first.wide())
         layouts, bindings = device.bind(inputs)
-        signature = Signature(self._sample.network, mode, "TBF", tuple(layouts), wanted=wanted)
+        signature = Signature(network, mode, "TBF", tuple(layouts), wanted=wanted)
         program = programs.program_for(device, *signature)
         if mode not in self._outputs:
             # Pooled memory might hold an earlier trial's results, and hide what was not written.

@@ -13,12 +13,14 @@ from metalrnn.backend.resources import macos
 from metalrnn.backend.resources.storage import cache_dir, place_to_write, places_to_read
 from metalrnn.backend.sample import HostArray, Sample, Trial
 from metalrnn.backend.spec import LayerSpec
+from metalrnn.backend.weight_types import NARROW
 from metalrnn.refimpl.golden.functions import run_named
 
 _SPECS = [
     LayerSpec(cell, 7, 21, proj_size=0, directions=2, bias=True, dtype=np.dtype(np.float32))
     for cell in cells.BY_NAME.values()
 ]
+_SPECS += [_SPECS[0]._replace(matrix_type=kind) for kind in NARROW]
 
 
 def failure(device: Device) -> str | None:

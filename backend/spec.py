@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from metalrnn.backend.arrays import Array, DType
 from metalrnn.backend.cell import Cell
+from metalrnn.backend.weight_types import WeightType
 
 
 class Weights(NamedTuple):
@@ -24,6 +25,17 @@ class LayerSpec(NamedTuple):
     directions: int
     bias: bool
     dtype: DType
+    # How the weights are stored. Narrow ones are C-contiguous, and serve only a forward pass in
+    # float32. The backward pass takes the same values as `wide` has them.
+    matrix_type: WeightType = WeightType.WIDE  # of weight_ih and weight_hh
+    other_type: WeightType = WeightType.WIDE  # of the biases and weight_hr; never INT8
+
+    def wide(self) -> "LayerSpec":
+        return self._replace(matrix_type=WeightType.WIDE, other_type=WeightType.WIDE)
+
+    def type_of(self, name: str) -> WeightType:
+        """That of a field of `Weights`, or of a parameter."""
+        return self.matrix_type if name.startswith(("weight_ih", "weight_hh")) else self.other_type
 
     @property
     def output_size(self) -> int:

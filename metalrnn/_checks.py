@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from metalrnn.backend.arrays import DType
+from metalrnn.backend.weight_types import WeightType
 
 # Their arrays convert to NumPy in silence while a gradient is being taken. Torch's and JAX's raise.
 _DIFFERENTIATING = ("mlx", "tensorflow")
@@ -51,6 +52,21 @@ def float_dtype(value: Any) -> DType:
     if dtype is None or dtype not in (np.float32, np.float64):
         raise ValueError(f"dtype must be 'float32' or 'float64', got {value!r}")
     return dtype
+
+
+def weight_type(value: Any, dtype: DType) -> WeightType:
+    """From `weight_dtype`, for a module that computes in `dtype`."""
+    try:
+        given = dtype if value is None else np.dtype(value)
+    except (TypeError, ValueError):
+        given = None
+    if given is not None and given == dtype:
+        return WeightType.WIDE
+    if given is None or given not in (np.float16, np.int8):
+        raise ValueError(f"weight_dtype must be None, 'float16' or 'int8', got {value!r}")
+    if dtype != np.float32:
+        raise ValueError(f"weight_dtype='{given}' needs dtype='float32', got dtype='{dtype}'")
+    return WeightType[given.name.upper()]
 
 
 def shape(name: str, got: tuple[Any, ...], expected: tuple[Any, ...], axes: str = "") -> None:

@@ -11,6 +11,7 @@ from metalrnn.backend.cpu import machine
 from metalrnn.backend.cpu.choice import (
     CACHE_BYTES,
     Choice,
+    Method,
     Pairing,
     Problem,
     choose,
@@ -36,6 +37,7 @@ _PLAIN_CHUNKS = 64  # up to this many chunks, their gradients are added in one r
 
 class JobLayout(NamedTuple):
     kernel: str
+    method: Method
     head: bytes  # the `Job`'s fields before `T`; the planner adds the rest
     counters: range  # the bytes of the workspace that each driver needs at zero
     workspace_bytes: int
@@ -95,7 +97,9 @@ def job_layout(problem: Problem, threads: int, cores: int, preferred: frozenset[
     packed_start = space.take(packed_bytes if packs else 0)
     head = array("q", islice(_words(job), _HEAD_WORDS)).tobytes()
     sizes = space.size, packed_start, packed_bytes
-    return JobLayout(choice.kernel, head, counters, *sizes, drivers, job.workers, problem.seconds)
+    return JobLayout(
+        choice.kernel, choice.method, head, counters, *sizes, drivers, job.workers, problem.seconds
+    )
 
 
 def _drivers(job: Job, problem: Problem) -> tuple[Callable[[int], None], ...]:
@@ -139,6 +143,7 @@ def _new_job(problem: Problem, choice: Choice) -> Job:
         hh=hh,
         hr=hr,
         routines=machine.routines(spec.cell, target),
+        floats=machine.reader(spec.dtype),
         itemsize=target.itemsize,
         vector_bytes=target.vector_bytes,
         vector_size=target.lanes,
@@ -148,7 +153,7 @@ def _new_job(problem: Problem, choice: Choice) -> Job:
         zeros=zeros,
         one=one,
         method=_METHODS[choice.method],
-        out_of_cache=weight_count(spec) * target.itemsize > owners * CACHE_BYTES,
+        out_of_cache=weight_count(spec) * hh.reader.itemsize > owners * CACHE_BYTES,
         depth_block=_BLOCK_BYTES // (PANEL_VECTORS * target.vector_bytes),
         chunk_steps=choice.chunk_steps,
         shares=choice.shares,
@@ -160,15 +165,14 @@ def _new_job(problem: Problem, choice: Choice) -> Job:
 
 
 def _matrices(spec: LayerSpec) -> tuple[Matrix, Matrix, Matrix]:
-    index, H = Weights._fields.index, spec.hidden_size
+    index, H, gates = Weights._fields.index, spec.hidden_size, spec.cell.gates
+    reader, other = (machine.reader(spec.dtype, t) for t in (spec.matrix_type, spec.other_type))
     return (
+        Matrix(index("weight_ih"), index("bias_ih") * spec.bias, gates, H, spec.input_size, reader),
         Matrix(
-            index("weight_ih"), index("bias_ih") * spec.bias, spec.cell.gates, H, spec.input_size
+            index("weight_hh"), index("bias_hh") * spec.bias, gates, H, spec.output_size, reader
         ),
-        Matrix(
-            index("weight_hh"), index("bias_hh") * spec.bias, spec.cell.gates, H, spec.output_size
-        ),
-        Matrix(index("weight_hr"), 0, 1, spec.proj_size, H if spec.proj_size else 0),
+        Matrix(index("weight_hr"), 0, 1, spec.proj_size, H if spec.proj_size else 0, other),
     )
 
 
@@ -184,7 +188,9 @@ def _lay_out_forward(
         vectors = PANEL_VECTORS if matrix is job.hr else matrix.gates
         matrix.panel_units = vectors * job.vector_size // matrix.gates
         matrix.panels = _up(matrix.units, matrix.panel_units)
-        matrix.panel_bytes = (1 + matrix.depth) * vectors * job.vector_bytes
+        reader = matrix.reader
+        size = (1 + reader.scaled) * job.vector_bytes + matrix.depth * reader.vector_bytes
+        matrix.panel_bytes = _up(vectors * size, job.vector_bytes) * job.vector_bytes
         matrix.packed = packed.take(0 if matrix.late else matrix.panels * matrix.panel_bytes)
     # A task's results fit in the first-level cache. Two for each owner leave one to steal.
     tasks = max(

@@ -16,11 +16,12 @@ from metalrnn.backend.arrays import DType
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.cpu.memory import Block
 from metalrnn.backend.resources import locks, macos
+from metalrnn.backend.weight_types import WeightType
 from metalrnn.refimpl.tuned.drivers.commands import run_commands
-from metalrnn.refimpl.tuned.drivers.job import Routines
+from metalrnn.refimpl.tuned.drivers.job import Reader, Routines
 from metalrnn.refimpl.tuned.jit import callback
 from metalrnn.refimpl.tuned.native import build
-from metalrnn.refimpl.tuned.vector import matrix
+from metalrnn.refimpl.tuned.vector import matrix, narrow
 from metalrnn.refimpl.tuned.vector.cell import Counts, activate, advance, differentiate
 from metalrnn.refimpl.tuned.vector.code import Routine, Target, target_for
 from metalrnn.refimpl.tuned.vector.matrix import PANEL_VECTORS, TILE_ROWS
@@ -46,7 +47,7 @@ def constants(dtype: DType) -> tuple[int, int]:
 
 
 @functools.cache
-def target(itemsize: int) -> Target:
+def target(itemsize: int, weights: WeightType = WeightType.WIDE) -> Target:
     """The target that suits this CPU. Routines for any other would be right too, but slower."""
     features = config.CPU_FEATURES
     if features is None:
@@ -54,7 +55,11 @@ def target(itemsize: int) -> Target:
             features = get_host_cpu_features().flatten()
         except RuntimeError:  # LLVM cannot tell, as on some Macs
             features = ""
-    return target_for(features, itemsize)
+    name = weights.name.lower() if weights else ""
+    converts = "+f16c" in features.split(",") or platform.machine() in ("arm64", "aarch64")
+    if name == "float16" and not converts:
+        name = "float16 by bits"
+    return target_for(features, itemsize)._replace(weights=name)
 
 
 @functools.cache
@@ -78,15 +83,17 @@ def cell_routines(cell: Cell) -> list[Routine]:
 
 @functools.cache
 def routines(cell: Cell, target: Target) -> Routines:
-    tiles, others = _matrix_routines(target)
-    _kept.append(tiles)
-    own = build(cell_routines(cell), target)
-    return Routines(*[tiles.ctypes.data, *others, *own, gemm(target.itemsize)])
+    (_, others), own = _matrix_routines(target), build(cell_routines(cell), target)
+    return Routines(*[*others, *own, gemm(target.itemsize)])
 
 
-def copy_routine(dtype: DType) -> int:
-    _, (_, _, copy, _) = _matrix_routines(target(dtype.itemsize))
-    return copy
+def reader(dtype: DType, weights: WeightType = WeightType.WIDE) -> Reader:
+    return _matrix_routines(target(dtype.itemsize, weights))[0]
+
+
+def copy_routine(dtype: DType, source: WeightType = WeightType.WIDE) -> int:
+    """The routine that copies to `dtype`, from the same type or from a whole narrow weight."""
+    return _matrix_routines(target(dtype.itemsize, source))[1][0]
 
 
 def add_routine(dtype: DType) -> int:
@@ -95,15 +102,19 @@ def add_routine(dtype: DType) -> int:
 
 
 @functools.cache
-def _matrix_routines(target: Target) -> tuple[NDArray[np.int64], list[int]]:
-    others: list[Callable[..., None]]
-    others = [matrix.dots, matrix.transpose, matrix.copy, matrix.add]
+def _matrix_routines(target: Target) -> tuple[Reader, list[int]]:
+    """The target's reader, and the addresses of its routines to copy and to add."""
+    others: list[Callable[..., None]] = [matrix.dots, matrix.transpose]
+    others += [narrow.widen] if target.weights else [matrix.copy, matrix.add]
     addresses = build([*map(Routine, others), *matrix.tiles(target)], target)
     tiles = np.zeros((TILE_ROWS, PANEL_VECTORS), np.int64)
+    _kept.append(tiles)
     shapes = matrix.tile_shapes(target)
     for (rows, vectors), address in zip(shapes, addresses[len(others) :], strict=True):
         tiles[rows - 1, vectors - 1] = address
-    return tiles, addresses[: len(others)]
+    (dots, transpose, *rest), size = addresses[: len(others)], narrow.itemsize(target)
+    scaled = target.weights == "int8"
+    return Reader(size, size * target.lanes, scaled, tiles.ctypes.data, dots, transpose), rest
 
 
 def gemm(itemsize: int) -> int:

@@ -32,6 +32,7 @@ from metalrnn.refimpl.tuned.drivers.windows import copy_window, window_boundarie
 _EXACT_STEPS = 16  # longer calls share a job's layout with all up to the next power of two
 _ARRAYS = 12  # of a `Job`
 _INT64 = np.dtype(np.int64)
+_BIASES: tuple[str, ...] = ("bias_ih", "bias_hh")
 
 
 def kernels() -> list[str]:
@@ -65,6 +66,7 @@ class CpuPlanner:
     ) -> None:
         builder.settings = self.settings()
         layout = self._packing(spec)._replace(kernel="", drivers=(pack_forward,))
+        weights = _with_floats(builder, spec, weights, _BIASES)
         _add_job(builder, layout, 0, packed, [None] * 4, [], weights, writes=[packed])
 
     def forward(
@@ -83,7 +85,10 @@ class CpuPlanner:
         arrays = [layer.bounds.resets, by_step(layer.x), *layer.initial, by_step(y), *final]
         arrays.append(every_c)
         writes = [y, *final, every_c, saved]
-        _add_job(builder, layout, layer.sizes()[0], packed, tables, arrays, layer.weights, writes)
+        # The BLAS takes only floats. It runs on so many steps that their copy costs little.
+        in_floats = _BIASES + ("weight_ih",) * (layout.method == "blas")
+        weights = _with_floats(builder, layer.spec, layer.weights, in_floats)
+        _add_job(builder, layout, layer.sizes()[0], packed, tables, arrays, weights, writes)
 
     def backward(
         self,
@@ -161,6 +166,30 @@ def _add(
     record = builder.scratch((len(fields),), _INT64)
     arrays = [field for field in fields if isinstance(field, View)]
     builder.add(kernel, arrays, [*writes, record], Work(record, [driver], fields))
+
+
+def _with_floats(
+    builder: Builder, spec: LayerSpec, weights: Sequence[Weights], fields: Sequence[str]
+) -> Sequence[Weights]:
+    """The weights, with a widened copy in place of each of those fields that is narrow."""
+    if not (spec.matrix_type or spec.other_type):
+        return weights
+    shapes = spec.weight_shapes()
+
+    def widened(field: str, source: View) -> View:
+        wide = builder.scratch(shapes[field], spec.dtype)
+        into = _three_axes(wide)
+        record = _array(source.with_layout(into.layout._replace(offset=source.layout.offset)))
+        record += [
+            *_array(into),
+            *into.shape,
+            machine.copy_routine(spec.dtype, spec.type_of(field)),
+        ]
+        _add(builder, "", copy_rows, record, writes=wide)
+        return wide
+
+    narrow = [field for field in fields if field in shapes and spec.type_of(field)]
+    return [own._replace(**{f: widened(f, getattr(own, f)) for f in narrow}) for own in weights]
 
 
 def _add_sort(builder: Builder, layer: LayerInputs) -> tuple[View, View | None]:

@@ -11,6 +11,7 @@ from metalrnn.backend.cpu import gates, machine, thread_pool
 from metalrnn.backend.cpu.copy import WORDS, copy
 from metalrnn.backend.cpu.ops import CpuOps
 from metalrnn.backend.preference import preferring
+from metalrnn.backend.weight_types import NARROW
 from metalrnn.refimpl.tuned.drivers.backward import backward
 from metalrnn.refimpl.tuned.drivers.dropout import dropout
 from metalrnn.refimpl.tuned.drivers.forward import forward
@@ -34,6 +35,7 @@ def steps() -> list[Callable[[], object]]:
         thread_pool.entries,
         *(partial(machine.driver, driver) for driver in _DRIVERS),
         *(partial(machine.routines, c, t) for c in cells.BY_NAME.values() for t in targets),
+        *(partial(machine.reader, _FLOATS[0], weights) for weights in NARROW),
         *(partial(_gates, dtype) for dtype in _FLOATS),
         *(partial(_copies, np.dtype(f"u{width}")) for width in WORDS),
         *(partial(_arithmetic, np.dtype(name)) for name in ("float64", "int64")),

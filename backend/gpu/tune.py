@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -17,6 +18,7 @@ from metalrnn.backend.gpu.rnn.loops import Pass
 from metalrnn.backend.preference import preferring
 from metalrnn.backend.sample import Sample, Trial
 from metalrnn.backend.spec import LayerSpec
+from metalrnn.backend.weight_types import WeightType
 from metalrnn.shaders import Shader
 
 _BATCHES = (1, 4, 16, 64, 256, 1024)
@@ -88,9 +90,10 @@ class Tuner:
         if shader.entry == "matmul":
             return gemm.matmul_failure(self._device, shader)
         cell = cells.BY_NAME.get(str(dict(shader.macros).get("CELL")), cells.LSTM)
-        spec, T, B = trial.smallest_full_use(shader, cell)
-        with preferring(*trial.with_variant(shader, spec.cell)):
-            return selfcheck.layer_failure(self._device, spec, T, B)
+        uses = trial.full_uses(shader, cell)
+        with preferring(*trial.with_variant(shader, cell)):
+            causes = (selfcheck.layer_failure(self._device, *use) for use in uses)
+            return next(filter(None, causes), None)
 
     def _loop_problems(self) -> Iterator[Problem]:
         hardware = self._device.hardware
@@ -99,7 +102,8 @@ class Tuner:
             for B in _BATCHES:
                 # Long enough for the loop to outweigh the launches round it.
                 T = min(max(16, 2**24 // (B * H * H)), 256, _MAX_UNITS // (B * H))
-                for which in get_args(Pass) if T >= 8 else ():
+                passes: tuple[Pass, ...] = ("forward",) if spec.matrix_type else get_args(Pass)
+                for which in passes if T >= 8 else ():
                     candidates = loops.candidates(hardware, which, spec, B)
                     seconds = {c.shader: c.seconds(hardware, spec, T) for c in candidates}
                     limit = _HOPELESS * min(seconds.values())
@@ -145,3 +149,8 @@ def _specs() -> Iterator[LayerSpec]:
         for cell in cells.BY_NAME.values():
             yield LayerSpec(cell, 8, H, 0, 1, True, FLOAT32)
         yield LayerSpec(cells.LSTM, 8, H, H // 2, 1, True, FLOAT32)
+        if H >= loops.NARROW_UNITS:
+            for cell, kind in product(
+                cells.BY_NAME.values(), (WeightType.FLOAT16, WeightType.INT8)
+            ):
+                yield LayerSpec(cell, 8, H, 0, 1, True, FLOAT32, kind)

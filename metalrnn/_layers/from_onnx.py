@@ -35,6 +35,7 @@ def from_onnx(
     device: str = "auto",
     *,
     dtype: DTypeLike | None = None,
+    weight_dtype: DTypeLike | None = None,
 ) -> LSTM | GRU | RNN:
     """A layer with the weights of one LSTM, GRU or RNN node. It takes and gives torch's shapes.
 
@@ -43,6 +44,7 @@ def from_onnx(
     Args:
         node: The node's name. It is needed if the model has several.
         dtype: By default "float64" for weights of that type, and otherwise "float32".
+        weight_dtype: As in `LSTM`.
     """
     if node is not None and not isinstance(node, str):
         raise TypeError(f"node must be a node's name or None, got a {type(node).__name__}")
@@ -69,7 +71,7 @@ def from_onnx(
         )
     if dtype is None:
         dtype = weights["weight_ih_l0"].dtype
-    options: dict[str, Any] = {"dtype": dtype, **conventions.options}
+    options: dict[str, Any] = {"dtype": dtype, "weight_dtype": weight_dtype, **conventions.options}
     return _CLASSES[conventions.onnx_operator].from_state_dict(
         weights, "", batch_first, device, **options
     )

@@ -25,6 +25,7 @@ class GRU(SingleState):
         dtype: DTypeLike = "float32",
         *,
         seed: int | None = None,
+        weight_dtype: DTypeLike | None = None,
     ) -> None:
         options = num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__(input_size, hidden_size, *options, 0, device, dtype, seed)
+        super().__init__(input_size, hidden_size, *options, 0, device, dtype, seed, weight_dtype)

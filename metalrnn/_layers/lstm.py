@@ -18,6 +18,8 @@ class LSTM(Recurrent):
         device: One of `metalrnn.devices()`, or "auto".
         dtype: "float32", or "float64" on the CPU.
         seed: Fixes the initial weights.
+        weight_dtype: "float16", or "int8" with a scale for each row, rounds `weight_ih` and
+            `weight_hh` for faster inference. Sums and states stay float32.
     """
 
     __module__ = "metalrnn"
@@ -38,9 +40,10 @@ class LSTM(Recurrent):
         dtype: DTypeLike = "float32",
         *,
         seed: int | None = None,
+        weight_dtype: DTypeLike | None = None,
     ) -> None:
         options = num_layers, bias, batch_first, dropout, bidirectional, proj_size
-        super().__init__(input_size, hidden_size, *options, device, dtype, seed)
+        super().__init__(input_size, hidden_size, *options, device, dtype, seed, weight_dtype)
 
     @property
     def proj_size(self) -> int:
@@ -81,7 +84,7 @@ class LSTM(Recurrent):
         `training` turns dropout on. One `seed` gives one mask on every device; None, a new one.
         `recompute` keeps only a state now and then, and `backward` computes the rest again.
         """
-        given, dropout = (x, *_pair(state), lengths, resets), self._new_dropout(training, seed)
+        given, dropout = (x, *_pair(state), lengths, resets), self._start_training(training, seed)
         recompute = _checks.flag("recompute", recompute)
         y, h, c, tape = self._caller.forward(self._parameters, given, dropout, True, recompute)
         return y, (h, c), tape

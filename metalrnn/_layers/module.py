@@ -39,6 +39,7 @@ class Recurrent:
         device: str,
         dtype: DTypeLike,
         seed: int | None,
+        weight_dtype: DTypeLike | None,
     ) -> None:
         self._spec = LayerSpec(
             self._cell,
@@ -47,7 +48,8 @@ class Recurrent:
             _checks.integer("proj_size", proj_size, 0, H - 1),
             2 if _checks.flag("bidirectional", bidirectional) else 1,
             _checks.flag("bias", bias),
-            _checks.float_dtype(dtype),
+            floats := _checks.float_dtype(dtype),
+            _checks.weight_type(weight_dtype, floats),
         )
         layers = _checks.integer("num_layers", num_layers, 1, MAX_LAYERS)
         self._network = NetworkSpec(self._spec, layers)
@@ -91,6 +93,11 @@ class Recurrent:
         return self._spec.dtype
 
     @property
+    def weight_dtype(self) -> DType:
+        """The type that `weight_ih` and `weight_hh` are kept in: `dtype`, unless it is narrower."""
+        return self._spec.matrix_type.dtype(self.dtype)
+
+    @property
     def device(self) -> str:
         """The device's name. A module made with "auto" may still send a call to the CPU."""
         return self._caller.home.name
@@ -105,13 +112,14 @@ class Recurrent:
         *,
         dropout: float = 0.0,
         dtype: DTypeLike = "float32",
+        weight_dtype: DTypeLike | None = None,
     ) -> Self:
         """A module with the weights whose names start with `prefix`, and the sizes they imply.
 
         The names are those of torch's module or cell, of a Keras layer, or of an `mlx.nn` layer.
         """
         options = {"batch_first": batch_first, "device": device, "dropout": dropout, "dtype": dtype}
-        return cls._from_weights(weights, prefix, **options)
+        return cls._from_weights(weights, prefix, weight_dtype=weight_dtype, **options)
 
     @classmethod
     def _from_weights(cls, weights: Mapping[str, ArrayLike], prefix: str, **options: Any) -> Self:
@@ -122,8 +130,8 @@ class Recurrent:
         return module
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
-        """A copy of every parameter, under torch's names."""
-        return {name: array.copy() for name, array in self._parameters.arrays.items()}
+        """A copy of every parameter, under torch's names. Narrow weights come as float32."""
+        return self._parameters.values()
 
     def load_state_dict(self, weights: Mapping[str, ArrayLike]) -> None:
         """Replace every parameter with a copy from `weights`. After an error, none has changed."""
@@ -133,9 +141,10 @@ class Recurrent:
         usual = {"num_layers": 1, "bias": True, "nonlinearity": "tanh"}
         values = {name: getattr(self, name) for name in (*_OPTIONS, *self._own_options)}
         options = "".join(f"{n}={v!r}, " for n, v in values.items() if v != usual.get(n, 0))
+        narrow = f", weight_dtype='{self.weight_dtype}'" if self._spec.matrix_type else ""
         return (
             f"{type(self).__name__}({self.input_size}, {self.hidden_size}, {options}"
-            f"device={self._caller.asked_for!r}, dtype='{self.dtype}')"
+            f"device={self._caller.asked_for!r}, dtype='{self.dtype}'{narrow})"
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -143,7 +152,10 @@ class Recurrent:
         names = "input_size", "hidden_size", *_OPTIONS, *self._own_options
         options = {name: getattr(self, name) for name in names}
         options |= {"device": self._caller.asked_for, "dtype": self.dtype.name}
-        return {"options": options, "weights": self._parameters.arrays}
+        if not self._spec.matrix_type:
+            return {"options": options, "weights": self._parameters.arrays}
+        options["weight_dtype"] = self.weight_dtype.name
+        return {"options": options, "weights": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Our public class's constructor, since that of a user's subclass may take anything.
@@ -151,6 +163,12 @@ class Recurrent:
         ours.__init__(self, **state["options"], seed=0)
         self.load_state_dict(state["weights"])
 
-    def _new_dropout(self, training: Any, seed: Any) -> Dropout | None:
+    def _start_training(self, training: Any, seed: Any) -> Dropout | None:
+        """Checks a call of `forward`, and gives its dropout."""
+        if self._spec.matrix_type:
+            raise ValueError(
+                f"forward() needs weight_dtype=None, got weight_dtype='{self.weight_dtype}', which "
+                f"is for inference: call the module itself, or train a copy from its state_dict()"
+            )
         training, seed = _checks.flag("training", training), _checks.seed(seed)
         return Dropout(self._dropout, seed) if training and self._dropout else None

@@ -30,13 +30,14 @@ class RNN(SingleState):
         dtype: DTypeLike = "float32",
         *,
         seed: int | None = None,
+        weight_dtype: DTypeLike | None = None,
     ) -> None:
         if not isinstance(nonlinearity, str) or nonlinearity not in cells.RNN_BY_NONLINEARITY:
             error = ValueError if isinstance(nonlinearity, str) else TypeError
             raise error(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
         self._cell, self._nonlinearity = cells.RNN_BY_NONLINEARITY[nonlinearity], nonlinearity
         options = num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__(input_size, hidden_size, *options, 0, device, dtype, seed)
+        super().__init__(input_size, hidden_size, *options, 0, device, dtype, seed, weight_dtype)
 
     @property
     def nonlinearity(self) -> str:
@@ -53,7 +54,10 @@ class RNN(SingleState):
         nonlinearity: str = "tanh",
         dropout: float = 0.0,
         dtype: DTypeLike = "float32",
+        weight_dtype: DTypeLike | None = None,
     ) -> Self:
         """As `GRU.from_state_dict`. The weights do not tell their `nonlinearity`."""
         options = {"batch_first": batch_first, "device": device, "dropout": dropout, "dtype": dtype}
-        return cls._from_weights(weights, prefix, nonlinearity=nonlinearity, **options)
+        return cls._from_weights(
+            weights, prefix, weight_dtype=weight_dtype, nonlinearity=nonlinearity, **options
+        )

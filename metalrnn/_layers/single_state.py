@@ -32,7 +32,7 @@ class SingleState(Recurrent):
         recompute: bool = False,
     ) -> tuple[Operand, Operand, Tape]:
         """Like a call, but return `y, h, tape` for `backward`."""
-        given, dropout = (x, state, None, lengths, resets), self._new_dropout(training, seed)
+        given, dropout = (x, state, None, lengths, resets), self._start_training(training, seed)
         recompute = _checks.flag("recompute", recompute)
         y, h, tape = self._caller.forward(self._parameters, given, dropout, True, recompute)
         return y, h, tape

@@ -16,7 +16,7 @@ from metalrnn.backend.layout import Layout
 from metalrnn.backend.program import FIRST_WEIGHT
 from metalrnn.backend.protocol import Binding, Device
 from metalrnn.backend.resources import memory
-from metalrnn.backend.spec import NetworkSpec
+from metalrnn.backend.spec import LayerSpec, NetworkSpec
 
 CELL_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
@@ -34,9 +34,14 @@ class Parameters:
     """One set of values, which never changes: loading weights makes a new one."""
 
     def __init__(self, network: NetworkSpec, arrays: dict[str, NDArray[Any]]) -> None:
-        self.arrays = arrays
+        self.arrays = arrays  # as kernels read them: see `WeightType`
         self._network = network
         self._sent: dict[Device, DeviceWeights] = {}
+
+    def values(self) -> dict[str, NDArray[Any]]:
+        """A copy of each parameter, in the type that the module computes in."""
+        type_of, shapes = self._network.first.type_of, self._network.weight_shapes()
+        return {name: type_of(name).widened(a, shapes[name]) for name, a in self.arrays.items()}
 
     def on(self, device: Device) -> DeviceWeights:
         """The weights on a device, sent and packed on first use."""
@@ -55,7 +60,10 @@ def initial(network: NetworkSpec, seed: int) -> Parameters:
     if nbytes > memory.PHYSICAL_BYTES:
         raise memory.too_large("the weights for this input_size and hidden_size", nbytes)
     rng, limit = np.random.default_rng(seed), network.first.hidden_size**-0.5
-    arrays = {name: (2 * rng.random(shape, dtype) - 1) * limit for name, shape in shapes.items()}
+    arrays = {
+        name: _stored(network.first, name, (2 * rng.random(shape, dtype) - 1) * limit)
+        for name, shape in shapes.items()
+    }
     return Parameters(network, arrays)
 
 
@@ -67,8 +75,20 @@ def loaded(network: NetworkSpec, weights: Any) -> Parameters:
     for name, shape in shapes.items():
         array = host_array(name, weights[name])
         _checks.shape(f"weights[{name!r}]", array.shape, shape)
-        arrays[name] = np.array(array, network.first.dtype, order="C")
+        arrays[name] = _stored(network.first, name, array)
     return Parameters(network, arrays)
+
+
+def _stored(spec: LayerSpec, name: str, values: NDArray[Any]) -> NDArray[Any]:
+    """A copy of a parameter, rounded to its type."""
+    if not (narrow := spec.type_of(name)):
+        return np.array(values, spec.dtype, order="C")
+    if misfit := narrow.misfit(values):
+        raise ValueError(
+            f"weights[{name!r}] does not fit weight_dtype={narrow.name.lower()!r}, which takes "
+            f"{misfit[1]}; got {misfit[0]:g}"
+        )
+    return narrow.narrowed(values)
 
 
 def inferred_options(

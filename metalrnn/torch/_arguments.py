@@ -12,9 +12,7 @@ from metalrnn import _checks
 from metalrnn.backend.axes import steps_and_rows
 from metalrnn.backend.program import FIRST_WEIGHT
 from metalrnn.torch import _autograd, _onnx, _packed
-from metalrnn.torch._call import Inputs, Options, check_shapes, has_c
-
-_HALF = (torch.float16, torch.bfloat16)
+from metalrnn.torch._call import HALVES, Inputs, Options, are_halves, check_shapes, has_c
 
 
 def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
@@ -23,15 +21,17 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
     dtype = inputs[FIRST_WEIGHT].dtype
     if (
         x.dtype is dtype
-        and dtype not in _HALF
+        and dtype not in HALVES
         and (h is None or h.dtype is dtype)
         and (c is None or c.dtype is dtype)
     ):
         return _autograd.run(options, inputs)
     _check_types(options, inputs, dtype)
-    wide = torch.float32 if dtype in _HALF else dtype
-    widened = [t.to(wide) if t is not None and t.is_floating_point() else t for t in inputs]
-    return [result.to(dtype) for result in _autograd.run(options, widened)]
+    wide = torch.float32 if dtype in HALVES else dtype
+    as_is = inputs[FIRST_WEIGHT:] if are_halves(inputs[FIRST_WEIGHT:]) else ()
+    rest = inputs[: len(inputs) - len(as_is)]
+    widened = [t.to(wide) if t is not None and t.is_floating_point() else t for t in rest]
+    return [result.to(dtype) for result in _autograd.run(options, (*widened, *as_is))]
 
 
 def run_packed(options: Options, packed: PackedSequence, hx: Any, weights: Inputs) -> list[Tensor]:

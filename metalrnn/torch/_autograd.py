@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function
 
 from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
 from metalrnn.torch import _derivatives, _internals, _onnx, _operators
-from metalrnn.torch._call import Inputs, Options, result_count
+from metalrnn.torch._call import Inputs, Options, result_count, widened
 from metalrnn.torch._engine import Engine, engine
 from metalrnn.torch._storages import NoMemoryError
 
@@ -36,7 +36,7 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
         except NoMemoryError:  # perhaps a wrapper, which the dispatcher knows how to open
             pass
     if _onnx.is_exporting():
-        return _onnx.run(options, inputs)
+        return _onnx.run(options, widened(inputs))
     # The compiler and torch.jit.trace take the operator's own derivative. The trace must be the
     # same with gradients and without.
     if is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]

@@ -8,6 +8,7 @@ from warnings import warn
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from metalrnn.backend import programs, registry
@@ -139,8 +140,7 @@ class OnCopies:
 
     def run(self, work: Pass, tensors: Sequence[Tensor | None]) -> list[Tensor]:
         device = self.device
-        # `Tensor.numpy` would forbid the owner ever to resize the tensor again.
-        host = [None if t is None else np.from_dlpack(checked(t).cpu()) for t in tensors]
+        host = [None if tensor is None else _on_host(tensor) for tensor in tensors]
         arrays = [None if a is None else device.borrow(a, a.dtype) for a in host]
         layouts, bindings = device.bind(arrays)
         program = work.program(device, layouts)
@@ -150,6 +150,12 @@ class OnCopies:
             _new(view, work.dtype, self._home).copy_(torch.from_numpy(device.download(output)))
             for view, output in zip(program.outputs, outputs, strict=True)
         ]
+
+
+def _on_host(tensor: Tensor) -> NDArray[Any]:
+    """`Tensor.numpy` would forbid the owner ever to resize the tensor again."""
+    tensor = checked(tensor).cpu()
+    return np.from_dlpack(tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor)
 
 
 def _new(view: View, dtype: torch.dtype, home: torch.device) -> Tensor:

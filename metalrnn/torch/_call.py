@@ -13,11 +13,15 @@ from torch.func import debug_unwrap
 from metalrnn.backend import cells
 from metalrnn.backend.axes import PACKED, of_sequence, of_state, steps_and_rows
 from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
+from metalrnn.backend.weight_types import WeightType
 
 # (x, h, c, lengths, resets, seed, *weights): flat, as autograd wants them. Those from h to seed
 # may be None. `seed` is a CPU scalar, given when there is dropout. Weights are in torch's order.
 # Packed input always has lengths: see `_packed.py`.
 Inputs: TypeAlias = Sequence[Any]
+
+# Kernels read weights of these types as they are, beside an input and a state in float32.
+HALVES = {torch.float16: WeightType.FLOAT16, torch.bfloat16: WeightType.BFLOAT16}
 
 
 class Options(NamedTuple):
@@ -118,9 +122,28 @@ def batch_size(options: Options, inputs: Inputs) -> Any:
     return steps_and_rows(options.axes, inputs[0].shape)[1]
 
 
+def are_halves(weights: Inputs) -> bool:
+    """Whether they all have the same one of the `HALVES`."""
+    dtype = weights[0].dtype
+    return dtype in HALVES and all(w is not None and w.dtype is dtype for w in weights)
+
+
+def widened(inputs: Inputs) -> Inputs:
+    """The inputs with any half-precision weights in float32."""
+    if inputs[FIRST_WEIGHT].dtype not in HALVES:
+        return inputs
+    return *inputs[:FIRST_WEIGHT], *[w.to(inputs[0].dtype) for w in inputs[FIRST_WEIGHT:]]
+
+
 def check_alike(inputs: Inputs, dtype: torch.dtype, home: torch.device) -> None:
-    """The state and the weights must have the type and the device of x, which are given."""
-    for tensor in *inputs[:LENGTHS], *inputs[FIRST_WEIGHT:]:
+    """The state and the weights must have the type and the device of x, which are given.
+
+    Beside float32, the weights may all have one of the `HALVES` instead.
+    """
+    weights = inputs[FIRST_WEIGHT:]
+    if weights[0].dtype is not dtype and dtype is torch.float32 and are_halves(weights):
+        weights = [weight for weight in weights if weight.device != home]
+    for tensor in *inputs[:LENGTHS], *weights:
         if tensor is None or (tensor.dtype is dtype and tensor.device == home):
             continue
         name = "hidden" if any(tensor is part for part in inputs[:LENGTHS]) else "parameter"

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from metalrnn.torch import _equations
-from metalrnn.torch._call import Inputs, Options, is_transformed
+from metalrnn.torch._call import Inputs, Options, is_transformed, widened
 
 
 def first(options: Options, inputs: Inputs, grads: Inputs, needed: Sequence[bool]) -> list[Tensor]:
     """What the backward operator gives: the gradients of the `needed` inputs."""
-    return _vjp(lambda values: _equations.run(options, values), inputs, grads, needed)
+    return _vjp(lambda values: _equations.run(options, widened(values)), inputs, grads, needed)
 
 
 def second(

@@ -16,9 +16,18 @@ from metalrnn.backend.axes import PACKED, steps_and_rows
 from metalrnn.backend.network import ShapeError
 from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS, SEED
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
+from metalrnn.backend.weight_types import WeightType
 from metalrnn.torch import _binders, _indices
 from metalrnn.torch._binders import CPU, FLOATS, Pass
-from metalrnn.torch._call import Inputs, Options, check_alike, check_shapes, result_count
+from metalrnn.torch._call import (
+    HALVES,
+    Inputs,
+    Options,
+    check_alike,
+    check_shapes,
+    result_count,
+    widened,
+)
 from metalrnn.torch._internals import is_profiling
 from metalrnn.torch._storages import checked
 
@@ -68,7 +77,14 @@ class Engine:
 
     def forward(self, inputs: Inputs, keep: bool) -> list[Tensor]:
         """Those of y, h and c that the module has; then, with `keep`, what `backward` needs."""
-        return self._run(self._training if keep else self._inference, inputs, ())
+        work = self._training if keep else self._inference
+        if (half := HALVES.get(inputs[FIRST_WEIGHT].dtype)) is not None:
+            work = _on_halves(work, half)
+            weights = [
+                w if w.is_contiguous() else checked(w).contiguous() for w in inputs[FIRST_WEIGHT:]
+            ]
+            inputs = *inputs[:FIRST_WEIGHT], *weights
+        return self._run(work, inputs, ())
 
     def backward(
         self, inputs: Inputs, kept: Sequence[Tensor], grads: Inputs, needed: Sequence[bool]
@@ -85,6 +101,8 @@ class Engine:
         work = Pass(
             network, "backward", axes, dropout, tuple(needed), dtype, len(needed), recompute
         )
+        if inputs[FIRST_WEIGHT].dtype in HALVES:  # autograd narrows their gradients again
+            inputs = widened([*inputs[:FIRST_WEIGHT], *map(checked, inputs[FIRST_WEIGHT:])])
         return self._run(work, inputs, more)
 
     def _run(self, work: Pass, inputs: Inputs, more: Inputs) -> list[Tensor]:
@@ -124,6 +142,12 @@ class Engine:
         T, B = steps_and_rows(self.options.axes, x.shape)
         values = _checks.lengths(np.from_dlpack(lengths.to(CPU, torch.int64)), T, B)
         return _indices.send(torch.from_numpy(values), tables)
+
+
+@functools.lru_cache(256)
+def _on_halves(work: Pass, half: WeightType) -> Pass:
+    first = work.network.first._replace(matrix_type=half, other_type=half)
+    return work._replace(network=work.network._replace(first=first))
 
 
 def _starts(lengths: NDArray[Any], tokens: int) -> NDArray[np.int32]:

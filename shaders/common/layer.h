@@ -16,6 +16,9 @@ struct Sizes {
     uint slot_quads;          // the quads that hold the slots of H units
     uint projects;            // 1 with a projection, else 0
     uint padded_H, padded_P;  // as in the packed weights
+    uint matrix_type;         // these two are as in the host's `LayerSpec`
+    uint other_type;
+    uint packed_type;         // of W_hh once it is packed: `matrix_type`, or else W_WIDE
 };
 
 // `saved` starts with the slots, (T, B, D, slot_quads, 4). These are the offsets of its other planes.
@@ -90,5 +93,13 @@ inline Matrix by_slot(Sizes n, device const float* weight, int offset, uint colu
     m.gap = n.G - n.split_gates;
     m.gap_size = split ? n.split_gates : 0;
     m.lines = n.G + m.gap_size;
+    return m;
+}
+
+// W_ih or W_hh by slot, as the forward pass takes it: in the layer's type.
+inline Matrix forward_weight(Sizes n, device const float* weight, int offset, uint columns) {
+    Matrix m = by_slot(n, weight, offset, columns, false);
+    m.type = n.matrix_type;
+    m.scales = ceil_div(offset + n.G * n.H * columns, 4);
     return m;
 }

@@ -76,7 +76,7 @@ inline void undo_steps(constant Params& p, Sequence q, thread OwnWeights& weight
             start[i] = start_of(q, t + 2 * MR_AHEAD * onward);
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
-            const float recurrent = own_sum(weights.times(current, t, tid), j);
+            const float recurrent = own_sum(weights.times<W_WIDE>(current, t, tid), j);
             if (active) grad.h += recurrent;
             if (reset) grad = zero_state();
             t += onward;
@@ -112,7 +112,8 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
     const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
     const bool owns = tid % MR_LANES == 0 && j < n.H;
     OwnWeights weights;
-    weights.load(packed + packed_hh(n, q.d), n.slot_quads, ceil_div(n.H, 4), tid);
+    weights.find(packed + packed_hh(n, q.d), n.slot_quads, ceil_div(n.H, 4), tid);
+    weights.keep(W_WIDE);
 
     const uint h_at = p.grad_h0 + state_row(n, q) * n.H + j;
     const bool fresh = p.range.first == 0;

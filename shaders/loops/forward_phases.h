@@ -133,9 +133,10 @@ inline Product product_of(Sizes n, Tile tile, Sequence q, Phase phase, device co
     if (phase.projecting) {
         return Product{(device const float4*)(vectors + unprojected_at(n, row)), rows,
                        n.padded_H / 4, packed + packed_hr(n, tile.d), n.padded_P / 4,
-                       rows == 0 ? 0 : ceil_div(n.H, 4), ceil_div(n.P, 4)};
+                       rows == 0 ? 0 : ceil_div(n.H, 4), ceil_div(n.P, 4), W_WIDE, nullptr};
     }
     return Product{(device const float4*)(vectors + h_at(n, row, phase.steps_before)), rows,
                    n.padded_P / 4, packed + packed_hh(n, tile.d), n.padded_H * MR_SLOTS / 4,
-                   rows == 0 ? 0 : ceil_div(n.P, 4), n.slot_quads};
+                   rows == 0 ? 0 : ceil_div(n.P, 4), n.slot_quads, n.packed_type,
+                   packed + packed_scales(n, tile.d)};
 }

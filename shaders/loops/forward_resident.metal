@@ -12,7 +12,36 @@ inline Slots recurrent_slots(float4 part, uint j) {
 #endif
 }
 
-typedef Weights<UNITS_A_QUAD * MR_LANES> OwnWeights;
+enum { PARTS = UNITS_A_QUAD * MR_LANES };
+
+struct OwnWeights {
+    Weights<PARTS> matrix;
+    float4 scales;
+};
+
+inline void load_weights(thread OwnWeights& weights, Sizes n, device const float4* packed, uint d,
+                         uint tid) {
+    weights.matrix.find(packed + packed_hh(n, d), ceil_div(n.H, 4), n.slot_quads, tid);
+#ifdef MR_NARROW
+    if (n.packed_type == W_INT8) weights.scales = packed[packed_scales(n, d) + tid / PARTS];
+#else
+    weights.matrix.keep(W_WIDE);
+#endif
+}
+
+// This thread's part of W_hh h.
+inline float4 own_part(thread OwnWeights& weights, Sizes n, threadgroup const float4* h, uint t,
+                       bool is_first, uint tid) {
+#ifdef MR_NARROW
+    // A compiler would widen weights that were loaded before the loop, and run out of registers.
+    if (is_first) weights.matrix.keep(n.packed_type);
+    if (n.packed_type == W_FLOAT16) return weights.matrix.times<W_FLOAT16>(h, t, tid);
+    if (n.packed_type == W_BFLOAT16) return weights.matrix.times<W_BFLOAT16>(h, t, tid);
+    return weights.matrix.times<W_INT8>(h, t, tid) * weights.scales;
+#else
+    return weights.matrix.times<W_WIDE>(h, t, tid);
+#endif
+}
 
 // A step is so short that looking for packed rows would slow it by up to a half. So dense input has
 // its own copy of the loop, which does not look.
@@ -53,7 +82,8 @@ inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weight
             if (leads) ((threadgroup float*)current)[j] = state.h;
             threadgroup_barrier(mem_flags::mem_threadgroup);
 
-            const Slots recurrent = recurrent_slots(weights.times(current, t, tid), j);
+            const float4 part = own_part(weights, n, current, t, left == steps.count, tid);
+            const Slots recurrent = recurrent_slots(part, j);
             const State old = state;
             const Slots gates = cell_forward(inputs[i], recurrent, state);
             const bool active = owns && t < q.length, saves = owns && p.saved.h >= 0;
@@ -99,7 +129,7 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
     const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
     const bool owns = tid % MR_LANES == 0 && j < n.H;
     OwnWeights weights;
-    weights.load(packed + packed_hh(n, q.d), ceil_div(n.H, 4), n.slot_quads, tid);
+    load_weights(weights, n, packed, q.d, tid);
 
     const uint state_at = state_row(n, q) * n.H + j;
     const bool fresh = p.range.first == 0;

@@ -42,6 +42,8 @@ struct Product {
     device const float4* matrix;   // (4 depth, width), `matrix_pitch` apart
     uint matrix_pitch;
     uint depth, width;
+    uint type;                     // the matrix's `WeightType`: see blocks.h
+    device const float4* scales;   // (width,), in int8
 };
 
 // How many of a tile's rows are stored at time t. `q` is any sequence of the batch.

@@ -2,44 +2,54 @@
 // to MR_SIZE hidden units of 1 or 4 slots, MR_LANES threads to a unit, and no projection.
 //
 // PARTS neighbouring threads share a quad of the packed matrix's columns. Each keeps its first
-// MR_KEPT quads of weights in registers for the whole launch, and reads any others at every step.
+// MR_KEPT words of weights in registers for the whole launch, and reads any others at every step.
+// A word has 4 weights in float32, and 8 or 16 in the narrow types that MR_NARROW is for.
+#include "loops/blocks.h"
 
-enum { OWN_BANDS = MR_SIZE * MR_SLOTS / MR_LANES / 16, KEPT_BANDS = MR_KEPT / 4 };
+enum { OWN_BANDS = MR_SIZE * MR_SLOTS / MR_LANES / 16 };
 
 template <uint PARTS>
 struct Weights {
-    float4 kept[MR_KEPT];
+    uint4 kept[MR_KEPT];
     device const float4* own;
     uint bands;  // how many bands of four rows are not all padding
 
     // The matrix without its padding has 4 * depth rows, and `width` quads of columns.
-    void load(device const float4* matrix, uint depth, uint width, uint tid) thread {
+    void find(device const float4* matrix, uint depth, uint width, uint tid) thread {
         own = matrix + tid;
         bands = tid / PARTS < width ? ceil_div(depth, PARTS) : 0;
-#pragma unroll
-        for (uint i = 0; i < MR_KEPT; i++) kept[i] = own[i * MR_THREADS];
     }
 
-    // This thread's part of the sum at time t.
+    void keep(uint type) thread {
+        const uint last = OWN_BANDS * block_words(type) - 1;  // int8 may not fill the registers
+#pragma unroll
+        for (uint i = 0; i < MR_KEPT; i++) {
+            kept[i] = ((device const uint4*)own)[min(i, last) * MR_THREADS];
+        }
+    }
+
+    // This thread's part of the sum at time t. In int8 it lacks the scales.
+    template <uint TYPE>
     float4 times(threadgroup const float4* vector, uint t, uint tid) thread {
+        const uint words = block_words(TYPE), kept_bands = min(MR_KEPT / words, uint(OWN_BANDS));
         float4 sum = float4(0.0f);
 #pragma unroll
-        for (uint i = 0; i < KEPT_BANDS; i++) {
-            const float4 v = vector[i * PARTS + tid % PARTS];
-            sum = sum + kept[4 * i] * v.x + kept[4 * i + 1] * v.y;
-            sum = sum + kept[4 * i + 2] * v.z + kept[4 * i + 3] * v.w;
+        for (uint i = 0; i < kept_bands; i++) {
+            sum = add_block(sum, block_of<TYPE>(kept + words * i), vector[i * PARTS + tid % PARTS]);
         }
-        if (uint(KEPT_BANDS) == OWN_BANDS) return sum;
+        if (kept_bands == OWN_BANDS) return sum;
         // Weights that outgrow the core's cache are read to and fro, so that each step starts with
         // those that are still in it.
         const bool backwards = MR_SIZE > 128 && t % 2 == 1;
+#ifdef MR_NARROW  // as many bytes are under way as in float32
+#pragma unroll 4
+#else
 #pragma unroll 2
-        for (uint band = KEPT_BANDS; band < bands; band++) {
-            const uint i = backwards ? bands - 1 + KEPT_BANDS - band : band;
-            const float4 v = vector[i * PARTS + tid % PARTS];
-            device const float4* w = own + 4 * i * MR_THREADS;
-            sum = sum + w[0] * v.x + w[MR_THREADS] * v.y;
-            sum = sum + w[2 * MR_THREADS] * v.z + w[3 * MR_THREADS] * v.w;
+#endif
+        for (uint band = kept_bands; band < bands; band++) {
+            const uint i = backwards ? bands - 1 + kept_bands - band : band;
+            const Block block = load_block<TYPE>(own + words * i * MR_THREADS, MR_THREADS);
+            sum = add_block(sum, block, vector[i * PARTS + tid % PARTS]);
         }
         return sum;
     }

@@ -4,6 +4,7 @@
 // A group's threads stand MR_DOWN by MR_ACROSS over its tile, PARTS deep. Each sums one quad of
 // columns for MR_ROWS rows over its part of the depth, and the parts meet in threadgroup memory.
 // MR_LANES neighbouring threads take neighbouring parts, as pack.h lays the weights out.
+#include "loops/pack.h"
 #include "loops/phases.h"
 
 #define MR_IN_SERIES  // for launchers that can send one trip after another in bulk
@@ -26,18 +27,20 @@ inline Position position_of(uint tid) {
 
 // One thread's share of a quad of the depth.
 struct Operands {
-    float4 weights[4];
+    uint4 weights[4];  // the words of a block
     float4 vectors[MR_ROWS];
 };
 
-// Past the edges it takes the last row or column again. Nobody reads those results.
+// Past the edges a thread takes the last row or column again. Nobody reads those results.
+inline uint own_quad(Tile tile, Product product, Position own) {
+    return min(tile.slice * MR_ACROSS + own.across, product.width - 1);
+}
+
+template <uint TYPE>
 inline Operands load_operands(Tile tile, Product product, Position own, uint k) {
     Operands operands;
-    const uint quad_at = min(tile.slice * MR_ACROSS + own.across, product.width - 1);
-    const uint pitch = product.matrix_pitch * MR_LANES;
-    const uint at = k / MR_LANES * 4 * pitch + quad_at * MR_LANES + k % MR_LANES;
-#pragma unroll
-    for (uint i = 0; i < 4; i++) operands.weights[i] = product.matrix[at + i * pitch];
+    const uint at = block_at(TYPE, k, own_quad(tile, product, own), product.matrix_pitch, MR_LANES);
+    load_words<TYPE>(operands.weights, product.matrix + at, product.matrix_pitch * MR_LANES);
 #pragma unroll
     for (uint r = 0; r < MR_ROWS; r++) {
         const uint row = min(r * MR_DOWN + own.down, product.rows - 1);
@@ -46,12 +49,29 @@ inline Operands load_operands(Tile tile, Product product, Position own, uint k) 
     return operands;
 }
 
-inline void add_terms(thread float4* sums, thread const Operands& operands) {
-    thread const float4* w = operands.weights;
+// Adds a thread's part of the depth to its sums. Operands are loaded MR_AHEAD trips early.
+template <uint TYPE>
+inline void add_part(thread float4* sums, Tile tile, Product product, Position own) {
+    Operands loaded[MR_AHEAD];
 #pragma unroll
-    for (uint r = 0; r < MR_ROWS; r++) {
-        const float4 v = operands.vectors[r];
-        sums[r] = sums[r] + w[0] * v.x + w[1] * v.y + w[2] * v.z + w[3] * v.w;
+    for (uint i = 0; i < MR_AHEAD; i++) {
+        const uint k = own.part + i * PARTS;
+        if (k < product.depth) loaded[i] = load_operands<TYPE>(tile, product, own, k);
+    }
+#pragma unroll 1
+    for (uint k = own.part; k < product.depth;) {
+#pragma unroll
+        for (uint i = 0; i < MR_AHEAD; i++) {
+            if (k >= product.depth) break;
+            const Block block = block_of<TYPE>(loaded[i].weights);
+#pragma unroll
+            for (uint r = 0; r < MR_ROWS; r++) {
+                sums[r] = add_block(sums[r], block, loaded[i].vectors[r]);
+            }
+            const uint later = k + MR_AHEAD * PARTS;
+            if (later < product.depth) loaded[i] = load_operands<TYPE>(tile, product, own, later);
+            k += PARTS;
+        }
     }
 }
 
@@ -60,27 +80,21 @@ inline uint partial_at(uint part, uint result) {
     return part * RESULTS + (result + part % MR_LANES * (8 / MR_LANES)) % RESULTS;
 }
 
-// Fills `partial`, and waits until the whole group has. Operands are loaded MR_AHEAD trips early.
+// Fills `partial`, and waits until the whole group has.
 inline void multiply_tile(Tile tile, Product product, threadgroup float4* partial, uint tid) {
     const Position own = position_of(tid);
     float4 sums[MR_ROWS];
 #pragma unroll
     for (uint r = 0; r < MR_ROWS; r++) sums[r] = float4(0.0f);
-    Operands loaded[MR_AHEAD];
+    switch (product.type) {
+        case W_WIDE: add_part<W_WIDE>(sums, tile, product, own); break;
+        case W_FLOAT16: add_part<W_FLOAT16>(sums, tile, product, own); break;
+        case W_BFLOAT16: add_part<W_BFLOAT16>(sums, tile, product, own); break;
+        default: {
+            const float4 scales = product.scales[own_quad(tile, product, own)];
+            add_part<W_INT8>(sums, tile, product, own);
 #pragma unroll
-    for (uint i = 0; i < MR_AHEAD; i++) {
-        const uint k = own.part + i * PARTS;
-        if (k < product.depth) loaded[i] = load_operands(tile, product, own, k);
-    }
-#pragma unroll 1
-    for (uint k = own.part; k < product.depth;) {
-#pragma unroll
-        for (uint i = 0; i < MR_AHEAD; i++) {
-            if (k >= product.depth) break;
-            add_terms(sums, loaded[i]);
-            const uint later = k + MR_AHEAD * PARTS;
-            if (later < product.depth) loaded[i] = load_operands(tile, product, own, later);
-            k += PARTS;
+            for (uint r = 0; r < MR_ROWS; r++) sums[r] *= scales;
         }
     }
 #pragma unroll

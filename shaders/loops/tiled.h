@@ -3,6 +3,7 @@
 //
 // A group takes a band of the matrix's columns at a time. Each thread sums one quad of columns over
 // a part of the depth, and the parts meet in threadgroup memory.
+#include "loops/blocks.h"
 #include "loops/phases.h"
 
 struct Band {
@@ -15,6 +16,27 @@ inline Band first_band(Product product) {
     return Band{0, quads, min(MR_THREADS / quads, product.depth)};
 }
 
+// Adds one part of the depth to each row's sums for a quad of columns.
+template <uint TYPE>
+inline void add_part(thread float4* sums, Product product, uint quad_at, uint part, uint parts) {
+    // With the trips counted beforehand, the compiler can start several trips' loads at once.
+    const uint pitch = product.matrix_pitch, trips = ceil_div(product.depth - part, parts);
+#if MR_ROWS > 4  // two trips would take so many registers that only one group fits a core
+#pragma unroll 1
+#else
+#pragma unroll 2
+#endif
+    for (uint trip = 0; trip < trips; trip++) {
+        const uint k = trip * parts + part, at = block_words(TYPE) * k * pitch + quad_at;
+        const Block block = load_block<TYPE>(product.matrix + at, pitch);
+#pragma unroll
+        for (uint r = 0; r < MR_ROWS; r++) {
+            const uint row = min(r, product.rows - 1);
+            sums[r] = add_block(sums[r], block, product.vectors[row * product.vector_pitch + k]);
+        }
+    }
+}
+
 // Fills `partial`, (MR_ROWS, parts, quads), and waits until the whole group has.
 inline void multiply_band(Product product, Band band, threadgroup float4* partial, uint tid) {
     const uint quad_at = band.first + tid % band.quads, part = tid / band.quads;
@@ -22,23 +44,14 @@ inline void multiply_band(Product product, Band band, threadgroup float4* partia
         float4 sums[MR_ROWS];
 #pragma unroll
         for (uint r = 0; r < MR_ROWS; r++) sums[r] = float4(0.0f);
-        // With the trips counted beforehand, the compiler can start several trips' loads at once.
-        const uint pitch = product.matrix_pitch, trips = ceil_div(product.depth - part, band.parts);
-#if MR_ROWS > 4  // two trips would take so many registers that only one group fits a core
-#pragma unroll 1
-#else
-#pragma unroll 2
-#endif
-        for (uint trip = 0; trip < trips; trip++) {
-            const uint k = trip * band.parts + part;
-            device const float4* w = product.matrix + (4 * k * pitch + quad_at);
-            const float4 w0 = w[0], w1 = w[pitch], w2 = w[2 * pitch], w3 = w[3 * pitch];
+        switch (product.type) {
+            case W_WIDE: add_part<W_WIDE>(sums, product, quad_at, part, band.parts); break;
+            case W_FLOAT16: add_part<W_FLOAT16>(sums, product, quad_at, part, band.parts); break;
+            case W_BFLOAT16: add_part<W_BFLOAT16>(sums, product, quad_at, part, band.parts); break;
+            default:
+                add_part<W_INT8>(sums, product, quad_at, part, band.parts);
 #pragma unroll
-            for (uint r = 0; r < MR_ROWS; r++) {
-                const uint row = min(r, product.rows - 1);
-                const float4 v = product.vectors[row * product.vector_pitch + k];
-                sums[r] = sums[r] + w0 * v.x + w1 * v.y + w2 * v.z + w3 * v.w;
-            }
+                for (uint r = 0; r < MR_ROWS; r++) sums[r] *= product.scales[quad_at];
         }
 #pragma unroll
         for (uint r = 0; r < MR_ROWS; r++) partial[r * MR_THREADS + tid] = sums[r];

@@ -1,5 +1,6 @@
 // A matrix in device memory, read four columns (a quad) at a time. Past its edges it is zero.
 #include "common/layout.h"
+#include "common/weight_types.h"
 
 // MLX hides a view's offset in its address, which may then be no multiple of 16 bytes.
 #ifdef MR_PURE
@@ -19,11 +20,14 @@ struct Matrix {
     uint gap, gap_size, lines;
     bool masked;
     device const int* lengths;  // if masked, rows with r / inner >= lengths[r % inner] are zero
+    uint type;                  // a `WeightType`. The view counts elements of that type
+    uint scales;                // in int8, where the scales start, in floats
 };
 
 inline Matrix strided_matrix(device const float* data, View3 view, uint outer, uint inner,
                              uint columns) {
-    return Matrix{data, view, outer * inner, columns, inner, 0, 0, inner, false, nullptr};
+    const uint rows = outer * inner;
+    return Matrix{data, view, rows, columns, inner, 0, 0, inner, false, nullptr, W_WIDE, 0};
 }
 
 inline Matrix dense_matrix(device const float* data, uint offset, uint rows, uint columns,
@@ -44,7 +48,7 @@ inline bool has_aligned_rows(Matrix m) {
 
 // Whether all quads up to that row and column can be read by `load_plain_quad`.
 inline bool is_plain(Matrix m, uint rows, uint columns) {
-    const bool inside = rows <= m.rows && columns <= m.columns;
+    const bool inside = m.type == W_WIDE && rows <= m.rows && columns <= m.columns;
     return inside && has_aligned_rows(m) && m.gap_size == 0 && m.lines == m.inner && !m.masked;
 }
 
@@ -58,7 +62,29 @@ inline int element_address(Matrix m, uint r, uint column) {
     return address_of(m.view, r / m.inner, line < m.gap ? line : line - m.gap_size, column);
 }
 
+// The bits of a quad of a narrow matrix, whose columns are always adjacent.
+inline uint4 load_narrow_quad(Matrix m, uint r, uint column) {
+    const uint columns = has_row(m, r) ? m.columns : 0;
+    const int at = element_address(m, r, column);
+#ifndef MR_PURE  // see `StoredQuad`
+    if (has_aligned_rows(m) && column + 4 <= columns) return narrow_quad_bits(m.data, m.type, at);
+#endif
+    return uint4(column < columns ? narrow_bits(m.data, m.type, at) : 0u,
+                 column + 1 < columns ? narrow_bits(m.data, m.type, at + 1) : 0u,
+                 column + 2 < columns ? narrow_bits(m.data, m.type, at + 2) : 0u,
+                 column + 3 < columns ? narrow_bits(m.data, m.type, at + 3) : 0u);
+}
+
+// Only for int8, and then for a matrix from `by_slot` with no split gates.
+inline float row_scale(Matrix m, uint r) {
+    const uint stored_row = r % m.inner * (m.rows / m.inner) + r / m.inner;
+    return m.type == W_INT8 && has_row(m, r) ? m.data[m.scales + stored_row] : 0.0f;
+}
+
 inline float4 load_quad(Matrix m, uint r, uint column) {
+    if (m.type != W_WIDE) {
+        return narrow_values(m.type, load_narrow_quad(m, r, column), row_scale(m, r));
+    }
     const uint columns = has_row(m, r) ? m.columns : 0;
     const int at = element_address(m, r, column), stride = m.view.strides[2];
     if (has_aligned_rows(m) && column + 4 <= columns) {

@@ -18,7 +18,8 @@ struct Params {
 // Entry r of a (G*H,) bias, by unit and slot as `by_slot` has them.
 inline float bias_at(Sizes n, device const float* bias, int offset, uint r, bool split) {
     const Matrix m = by_slot(n, bias, offset, 1, split);
-    return offset >= 0 && has_row(m, r) ? bias[element_address(m, r, 0)] : 0.0f;
+    if (offset < 0 || !has_row(m, r)) return 0.0f;
+    return bias_value(bias, n.other_type, element_address(m, r, 0));
 }
 
 // The rows of x in a direction's window. A packed x is (tokens, 1, I).
@@ -67,7 +68,7 @@ kernel void rnn_inputs(constant Params& p [[buffer(0)]],
         const uint n0 = tile % across * MR_TILE_N, d = tile / across % n.D;
         const uint m0 = tile / across / n.D * MR_TILE_M;
         const Matrix inputs = window_of(p, x, starts, d);
-        const Matrix weights = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, false);
+        const Matrix weights = forward_weight(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I);
         Sums sums = zero_sums();
         const uint rows = inputs.rows, depth = m0 < rows ? n.I : 0;
         multiply_tile<OVER_COLUMNS, OVER_COLUMNS>(sums, inputs, weights, m0, n0, 0, depth, shared,

@@ -23,7 +23,8 @@ def named(*prefixes):
     shaders = [
         shader
         for shader in [*gemm.variants(), *catalog.recurrent_variants()]
-        if shader.entry.startswith(prefixes)
+        # tests/layers/test_narrow_weights.py has the loops that cannot read float32
+        if shader.entry.startswith(prefixes) and "NARROW" not in dict(shader.macros)
     ]
     return pytest.mark.parametrize("shader", shaders, ids=lambda shader: shader.name)
 

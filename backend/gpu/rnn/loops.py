@@ -8,6 +8,7 @@ from metalrnn.backend.gpu.choice import size_class
 from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.gpu.runtime import ceil_div, round_up
 from metalrnn.backend.spec import LayerSpec
+from metalrnn.backend.weight_types import WeightType
 from metalrnn.shaders import Shader, variant
 
 Pass: TypeAlias = Literal["forward", "backward"]
@@ -18,8 +19,9 @@ class Resident(NamedTuple):
 
     size: int  # the largest H
     lanes: int  # threads to a hidden unit
-    kept: int  # quads of weights in each thread's registers
+    kept: int  # words of weights in each thread's registers: 16 bytes each
     ahead: int = 1  # how many steps early it loads a step's inputs
+    narrow: bool = False  # whether it is for the narrow types, and so only for the forward pass
 
 
 class Tiled(NamedTuple):
@@ -53,6 +55,12 @@ RESIDENT = [
     Resident(256, 1, 16),
     Resident(256, 2, 12),
 ]
+NARROW_RESIDENT = [
+    Resident(128, 2, 16, narrow=True),
+    Resident(256, 1, 16, narrow=True),
+    Resident(256, 2, 16, narrow=True),
+]
+NARROW_UNITS = 128  # layers of a smaller class gain too little to have tuning of their own
 TILED = [Tiled(1), Tiled(4), Tiled(8)]
 # The forward pass's product is wide and shallow, and the backward pass's narrow and deep.
 SPREAD = {
@@ -90,6 +98,7 @@ class Loop(NamedTuple):
     parts: int  # as in pack.h
     step_seconds: float  # on the GPU
     may_spill: bool = False  # registers: then only a timing should choose it
+    packed_type: WeightType = WeightType.WIDE  # of W_hh: the layer's, or else packing widens it
 
     @property
     def portable(self) -> bool:
@@ -113,7 +122,7 @@ def padded_sizes(spec: LayerSpec) -> tuple[int, int]:
 
 
 def shaders(which: Pass, cell: Cell) -> list[Shader]:
-    shapes: list[Shape] = [*TILED, *SPREAD[which], *_resident_shapes(cell)]
+    shapes: list[Shape] = [*TILED, *SPREAD[which], *_resident_shapes(which, cell)]
     return [_shader(which, cell, shape) for shape in shapes]
 
 
@@ -121,6 +130,8 @@ def problem(which: Pass, spec: LayerSpec, B: int) -> str:
     """The class of a call, by what bears on the choice of loop."""
     cell = f"projected {spec.cell.name}" if spec.proj_size else spec.cell.name
     units = next((size for size in TUNED_SIZES if spec.hidden_size <= size), "any")
+    if spec.matrix_type and size_class(spec.hidden_size) >= NARROW_UNITS:
+        cell += f" in {_itemsize(spec)}-byte weights"
     return f"{which} {cell} H<={units} B*D<={size_class(B * spec.directions, 4)}"
 
 
@@ -130,18 +141,33 @@ def candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> list
     loops = [_tiled(hardware, which, spec, B, shape) for shape in TILED]
     loops += [_spread(hardware, which, spec, B, shape) for shape in SPREAD[which]]
     if not spec.proj_size:
-        fitting = [shape for shape in _resident_shapes(spec.cell) if spec.hidden_size <= shape.size]
+        fitting = [
+            shape
+            for shape in _resident_shapes(which, spec.cell)
+            if spec.hidden_size <= shape.size and (spec.matrix_type or not shape.narrow)
+        ]
         loops += [_resident(hardware, which, spec, B, shape) for shape in fitting]
     return loops
 
 
 @functools.cache
-def _resident_shapes(cell: Cell) -> list[Resident]:
+def _resident_shapes(which: Pass, cell: Cell) -> list[Resident]:
     """A thread keeps no more weights than it has, which can make two shapes the same."""
     if cell.slots not in (1, 4):
         return []
-    shapes = [s._replace(kept=min(s.kept, s.size * cell.slots // (4 * s.lanes))) for s in RESIDENT]
+
+    def words(shape: Resident) -> int:
+        return shape.size * cell.slots // (4 * shape.lanes)
+
+    shapes = [shape._replace(kept=min(shape.kept, words(shape))) for shape in RESIDENT]
+    if which == "forward":
+        shapes += [shape for shape in NARROW_RESIDENT if shape.kept < words(shape)]
     return list(dict.fromkeys(shapes))
+
+
+def _itemsize(spec: LayerSpec) -> int:
+    """The bytes of a recurrent weight, in a loop that does not have it widened."""
+    return spec.matrix_type.dtype(spec.dtype).itemsize
 
 
 def _shader(which: Pass, cell: Cell, shape: Shape) -> Shader:
@@ -157,6 +183,8 @@ def _shader(which: Pass, cell: Cell, shape: Shape) -> Shader:
     # The backward pass has four loads a step, and loses by starting them more than two steps early.
     ahead = shape.ahead if which == "forward" else min(shape.ahead, 2)
     holding = {"SIZE": shape.size, "LANES": shape.lanes, "KEPT": shape.kept, "AHEAD": ahead}
+    if shape.narrow:
+        holding["NARROW"] = 1
     return variant(
         f"{which}_resident", shape.size * shape.lanes, cell.header, CELL=cell.name, **holding
     )
@@ -165,10 +193,12 @@ def _shader(which: Pass, cell: Cell, shape: Shape) -> Shader:
 def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Resident) -> Loop:
     H, groups = spec.hidden_size, B * spec.directions
     slots, threads = spec.cell.slots, shape.size * shape.lanes
-    kept_depth = 4 * shape.kept * shape.lanes // slots
+    itemsize = _itemsize(spec) if shape.narrow else 4
+    kept_depth = min(16 // itemsize * shape.kept * shape.lanes // slots, shape.size)
     # Every thread goes through the cell, and a core waits about as long as it works.
     work = 2 * (slots * shape.size * kept_depth + _CELL_INSTRUCTIONS * threads)
-    streamed = 4 * slots * H * max(0, H - kept_depth)
+    work += shape.narrow * slots * shape.size * kept_depth  # to widen them
+    streamed = itemsize * slots * H * max(0, H - kept_depth)
     seconds = max(hardware.seconds(groups, work, 0), 0.7 * hardware.latency)
     waiting = hardware.latency * (streamed - hardware.core_cache) / (H * shape.lanes * _IN_FLIGHT)
     contention = 1 + min(0.3, 0.6 * groups / hardware.cores)  # of cores that read the same weights
@@ -176,7 +206,9 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
     may_spill = hardware.is_apple and (shape.kept > 16 or threads > 256)
     parts = shape.lanes * (4 // slots if which == "forward" else 4)
     shader = _shader(which, spec.cell, shape)
-    return Loop(shader, True, False, groups, 1, shape.size, shape.size, parts, seconds, may_spill)
+    padded = shape.size, shape.size
+    packed_type = spec.matrix_type if shape.narrow else WeightType.WIDE
+    return Loop(shader, True, False, groups, 1, *padded, parts, seconds, may_spill, packed_type)
 
 
 def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tiled) -> Loop:
@@ -184,14 +216,17 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
     groups = spec.directions * ceil_div(B, shape.rows)
     weights = (spec.cell.slots + bool(spec.proj_size)) * H * P
     work = weights * (6 + 1.85 * shape.rows) + 3 * _CELL_INSTRUCTIONS * shape.rows * H
-    busy = hardware.seconds(groups, work, 4 * weights, repeated=True)
+    loaded = (spec.cell.slots * _itemsize(spec) + 4 * bool(spec.proj_size)) * H * P
+    busy = hardware.seconds(groups, work, loaded, repeated=True)
+    # A narrow block has fewer bytes, but as many blocks are under way.
     waiting = hardware.latency * 4 * weights / (TILED_THREADS * _IN_FLIGHT)
     # While a group waits for its weights, only another on the same core can work.
     seconds = max(busy, waiting) if groups > hardware.cores else busy + waiting
     waves = ceil_div(groups, _GROUPS_A_CORE * hardware.cores)
     seconds += 3 * phases(spec) * hardware.latency * waves
     shader = _shader(which, spec.cell, shape)
-    return Loop(shader, False, False, groups, 1, *padded_sizes(spec), 1, seconds)
+    padded, kind = padded_sizes(spec), spec.matrix_type
+    return Loop(shader, False, False, groups, 1, *padded, 1, seconds, packed_type=kind)
 
 
 def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spread) -> Loop:
@@ -204,8 +239,11 @@ def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spr
     groups = spec.directions * ceil_div(B, rows) * slices
     trips = ceil_div(depth * shape.down * shape.across, shape.threads)
     work = shape.threads * (34 * shape.rows * trips + 3 * _CELL_INSTRUCTIONS * phases(spec))
-    loaded = 16 * depth * (4 * shape.across + rows)
+    loaded = 16 * depth * (_itemsize(spec) * shape.across + rows)
     seconds = phases(spec) * hardware.latency
     seconds += hardware.seconds(groups, work, 0) + hardware.seconds(groups, 0, loaded)
     shader = _shader(which, spec.cell, shape)
-    return Loop(shader, False, True, groups, slices, *padded_sizes(spec), shape.lanes, seconds)
+    padded, kind = padded_sizes(spec), spec.matrix_type
+    return Loop(
+        shader, False, True, groups, slices, *padded, shape.lanes, seconds, packed_type=kind
+    )

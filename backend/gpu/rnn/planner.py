@@ -41,7 +41,7 @@ def forward(
     loop, product = kernels.loop("forward", spec, T, B), kernels.inputs(spec, most_rows)
     padded = loop.padded_H, loop.padded_P
     slots = saved or builder.scratch((most_rows, sizes.slots_width(spec)), FLOAT32)
-    packed = builder.scratch((sizes.packed_size(spec, *padded),), FLOAT32)
+    packed = builder.scratch((sizes.packed_size(spec, *padded, loop.packed_type),), FLOAT32)
     vectors = []
     if not loop.resident:
         vectors.append(builder.scratch((B, sizes.vectors_width(spec, *padded)), FLOAT32))

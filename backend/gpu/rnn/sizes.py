@@ -3,6 +3,7 @@
 from metalrnn.backend.gpu.rnn.loops import Loop
 from metalrnn.backend.gpu.runtime import ceil_div, pack, round_up
 from metalrnn.backend.spec import LayerSpec
+from metalrnn.backend.weight_types import WeightType
 
 ABSENT = -1  # the offset of an array that was not given
 
@@ -29,8 +30,13 @@ def grads_width(spec: LayerSpec, padded_P: int) -> int:
     return slots_width(spec) + (spec.directions * padded_P if spec.proj_size else 0)
 
 
-def packed_size(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
-    return spec.directions * (spec.cell.slots + bool(spec.proj_size)) * padded_H * padded_P
+def packed_size(
+    spec: LayerSpec, padded_H: int, padded_P: int, packed_type: WeightType = WeightType.WIDE
+) -> int:
+    columns = spec.cell.slots * padded_H
+    hh = columns * padded_P * packed_type.dtype(spec.dtype).itemsize // 4
+    scales = columns if packed_type is WeightType.INT8 else 0
+    return spec.directions * (hh + scales + bool(spec.proj_size) * padded_H * padded_P)
 
 
 def vectors_width(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
@@ -39,7 +45,7 @@ def vectors_width(spec: LayerSpec, padded_H: int, padded_P: int) -> int:
 
 
 def packing_groups(spec: LayerSpec, loop: Loop, threads: int) -> int:
-    """A thread packs 16 floats."""
+    """A thread packs 16 weights."""
     D = spec.directions
     return D * ceil_div(packed_size(spec, loop.padded_H, loop.padded_P) // (16 * D), threads)
 
@@ -48,7 +54,8 @@ def sizes_struct(spec: LayerSpec, T: int, B: int, tokens: int, loop: Loop) -> by
     layer = spec.input_size, spec.hidden_size, spec.output_size, spec.directions
     cell = spec.cell.gates, tokens, spec.cell.split_gates, spec.cell.slots.bit_length() - 1
     rest = slots_pitch(spec) // 4, int(spec.proj_size > 0), loop.padded_H, loop.padded_P
-    return pack(T, B, *layer, *cell, *rest)
+    types = spec.matrix_type, spec.other_type, loop.packed_type
+    return pack(T, B, *layer, *cell, *rest, *types)
 
 
 def planes_struct(spec: LayerSpec, tokens: int, training: bool) -> bytes:

@@ -10,6 +10,7 @@ from metalrnn.backend.preference import preferring
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.sample import HostArray, Sample, Trial
 from metalrnn.backend.spec import LayerSpec
+from metalrnn.backend.weight_types import NARROW, WeightType
 from metalrnn.shaders import Shader
 
 
@@ -34,9 +35,20 @@ def smallest_full_use(shader: Shader, cell: Cell) -> tuple[LayerSpec, int, int]:
     return LayerSpec(cell, 5 if "SIZE" in macros else 70, H, 0, 2, True, FLOAT32), T, B
 
 
+def full_uses(shader: Shader, cell: Cell) -> list[tuple[LayerSpec, int, int]]:
+    """`smallest_full_use`, in each type of weights that the variant has code of its own for."""
+    spec, T, B = smallest_full_use(shader, cell)
+    types = NARROW if "NARROW" in dict(shader.macros) else [WeightType.WIDE]
+    return [(spec._replace(matrix_type=kind), T, B) for kind in types]
+
+
 def failure(device: Device, shader: Shader, cell: Cell) -> str | None:
     """How a variant's results differ from those of the plainest kernels, or None."""
-    spec, T, B = smallest_full_use(shader, cell)
+    causes = (_failure(device, shader, *use) for use in full_uses(shader, cell))
+    return next(filter(None, causes), None)
+
+
+def _failure(device: Device, shader: Shader, spec: LayerSpec, T: int, B: int) -> str | None:
     sample = Sample(spec, T, B)
 
     def results(names: list[str]) -> list[HostArray]:

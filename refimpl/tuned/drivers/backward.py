@@ -252,7 +252,9 @@ def _multiply_back(
     weights, _, columns = backward_panel(job, matrix, me.direction, panel)
     shape = (rows[1] - rows[0], vectors_in(job, columns), matrix.gates * matrix.units)
     grads = _grads(me, matrix, rows[0])
-    multiply(job, out, (job.zeros, 0), grads, weights, shape, ahead, job.out_of_cache)
+    multiply(
+        job, out, (job.zeros, 0), grads, weights, (job.floats, 0), shape, ahead, job.out_of_cache
+    )
 
 
 @helper
@@ -268,7 +270,8 @@ def _multiply_back_paired(job: Job, me: Worker, panel: int, grad_h: int) -> None
         current = _grads(me, job.hh, me.chunk_row)[0] + gate * job.H * job.itemsize
         grads = (current - job.hh.grads_row, current)
         right = (weights + gate * job.H * row, row, job.tile_vectors * job.vector_bytes)
-        multiply_paired(job, me, out, addend, grads, right, vectors_in(job, units), group)
+        vectors = vectors_in(job, units)
+        multiply_paired(job, me, out, addend, grads, right, (job.floats, 0), vectors, group)
         addend = out
 
 
@@ -292,7 +295,8 @@ def _multiply_unpacked(job: Job, me: Worker, task: int, rows: int) -> Span:
             copy_padded(job, packed, (block + column * size, row), depth, columns)
             out = (me.shard + job.from_x + column * size, job.from_x_row)
             ahead = region(block + job.depth_block * row + (panel - low) * part, part)
-            multiply(job, out, out if first else (job.zeros, 0), grads, packed, shape, ahead, 0)
+            addend = out if first else (job.zeros, 0)
+            multiply(job, out, addend, grads, packed, (job.floats, 0), shape, ahead, 0)
             start, end = min(start, column), column + columns
     return start, max(start, end)
 

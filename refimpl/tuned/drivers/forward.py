@@ -3,6 +3,8 @@
 from metalrnn.refimpl.tuned.drivers.job import BLAS, IN_PLACE, Job, Matrix, Worker, job_at
 from metalrnn.refimpl.tuned.drivers.pack import (
     forward_panel,
+    panel_parts,
+    stored_scales,
     strips,
     transpose_into_panel,
     vectors_in,
@@ -209,10 +211,11 @@ def _apply_paired(job: Job, me: Worker, block: int) -> None:
     out = (_tile(job, me, block)[0], carried)
     addend = (carried if me.carries else bias, bias)
     h = (_h(job, me, me.step), _h(job, me, me.step + 1))
-    weights = (bias + vectors * job.vector_bytes, row, distance)
+    scales, start = panel_parts(job, job.hh, bias, vectors)
+    weights, elements = (start, row, distance), (job.hh.reader, scales)
     first, end = group_panels(job, me, me.step & 1)
     group = (first * job.vector_size, min(end * job.vector_size, job.H))
-    multiply_paired(job, me, out, addend, h, weights, vectors, group)
+    multiply_paired(job, me, out, addend, h, weights, elements, vectors, group)
 
 
 @helper
@@ -251,13 +254,14 @@ def _update_blocks(job: Job, me: Worker) -> None:
 
 @helper
 def _start_of(job: Job, panel: int) -> Region:
-    return region(panel, job.out_of_cache * job.depth_block * PANEL_VECTORS * job.vector_bytes)
+    row = PANEL_VECTORS * job.hh.reader.vector_bytes
+    return region(panel, job.out_of_cache * job.depth_block * row)
 
 
 @helper
 def _unpacked(job: Job, me: Worker, block: int) -> Region:
     """A block's rows of W_ih, for each gate."""
-    row = job.ih.depth * job.itemsize
+    row = job.ih.depth * job.ih.reader.itemsize
     size = job.vector_size * row
     weights = weight_address(job, me.direction, job.ih.weight)
     return weights + block * size, size, job.H * row, job.ih.gates
@@ -298,18 +302,22 @@ def _apply(
         transpose_into_panel(job, matrix, me.direction, panel, address)
     vectors, far = vectors_in(job, matrix.gates * width), 0 if matrix.late else job.out_of_cache
     row, distance = strips(job, matrix, width)
-    bias, weights = (address, 0), (address + vectors * job.vector_bytes, row)
+    (scales, start), reader = panel_parts(job, matrix, address, vectors), matrix.reader
+    bias, weights, elements = (address, 0), (start, row), (reader, scales)
+    shape = (rows, vectors, matrix.depth)
     if rows <= LOW_ROWS:
-        multiply_low(job, out, bias, left, weights, distance, (rows, vectors, matrix.depth))
-    elif row == vectors * job.vector_bytes:
-        multiply(job, out, bias, left, weights, (rows, vectors, matrix.depth), ahead, far)
+        multiply_low(job, out, bias, left, weights, distance, elements, shape)
+    elif row == vectors * reader.vector_bytes:
+        multiply(job, out, bias, left, weights, elements, shape, ahead, far)
     else:  # two strips, of which the first fetches the second if it is far
         shape, second = (rows, job.tile_vectors, matrix.depth), (weights[0] + distance, row)
         early, late = part_of(ahead, 0, ahead[1] >> 1), part_of(ahead, 1, ahead[1] >> 1)
         if far:
             early, late = region(second[0], distance), part_of(ahead, 0, min(ahead[1], distance))
-        multiply(job, out, bias, left, weights, shape, early, far)
-        multiply(job, (out[0] + row, out[1]), (address + row, 0), left, second, shape, late, far)
+        multiply(job, out, bias, left, weights, elements, shape, early, far)
+        at = job.tile_vectors * job.vector_bytes
+        out, bias, elements = (out[0] + at, out[1]), (address + at, 0), (reader, scales + at)
+        multiply(job, out, bias, left, second, elements, shape, late, far)
 
 
 @helper
@@ -319,12 +327,13 @@ def _apply_in_place(
     size, depth = job.itemsize, matrix.depth
     weights = weight_address(job, me.direction, matrix.weight)
     biases = weight_address(job, me.direction, matrix.bias)
+    scales, reader = stored_scales(job, matrix, me.direction), matrix.reader
     for gate in range(matrix.gates):
         u = 0
         while u < width:
             first, count = gate * matrix.units + unit + u, min(job.vector_size, width - u)
             into = (out[0] + (gate * width + u) * size, out[1])
             bias = biases + first * size if matrix.bias else job.zeros
-            shape = (rows, count, depth)
-            call(job.routines.dots, into, bias, left, weights + first * depth * size, shape)
+            own = (weights + first * depth * reader.itemsize, scales + first * size)
+            call(reader.dots, into, bias, left, own, (rows, count, depth))
             u += count

@@ -30,6 +30,18 @@ class Array:
 
 
 @dataclass
+class Reader:
+    """A type of weights, and the addresses of the vector routines that read it."""
+
+    itemsize: int = 0
+    vector_bytes: int = 0
+    scaled: int = 0  # whether each row has a scale
+    tiles: int = 0  # a table (TILE_ROWS, PANEL_VECTORS)
+    dots: int = 0
+    transpose: int = 0
+
+
+@dataclass
 class Matrix:
     """One weight matrix, (gates * units, depth), and the buffers that go with it."""
 
@@ -38,8 +50,10 @@ class Matrix:
     gates: int = 0
     units: int = 0
     depth: int = 0
+    reader: Reader = field(default_factory=Reader)  # its bias is always in floats
 
-    # Packed, forward: (panels, 1 + depth, gates, panel_units), the bias first; see `strips`.
+    # Packed, forward: (panels, 1 + depth, gates, panel_units), the bias first; see `strips`. Any
+    # scales are one more row, after the bias.
     # Packed, backward: (panels, gates * units, an even share of the depth in whole grains).
     packed: int = 0  # from the start of a direction's packed weights
     panels: int = 0
@@ -62,9 +76,6 @@ class Matrix:
 class Routines:
     """Addresses of the vector routines."""
 
-    tiles: int = 0  # of a table (TILE_ROWS, PANEL_VECTORS)
-    dots: int = 0
-    transpose: int = 0
     copy: int = 0
     add: int = 0
     activate: int = 0
@@ -90,6 +101,7 @@ class Job:
 
     # The machine.
     routines: Routines
+    floats: Reader = field(default_factory=Reader)  # for all operands but narrow weights
     itemsize: int
     vector_bytes: int
     vector_size: int

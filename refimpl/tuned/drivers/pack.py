@@ -48,10 +48,25 @@ def strips(job: Job, matrix: Matrix, width: int) -> tuple[int, int]:
 
     After its bias, a full panel of four gates is cut into strips that a tile can read in order.
     """
-    strip = job.tile_vectors * job.vector_bytes
+    size = matrix.reader.vector_bytes
+    strip = job.tile_vectors * size
     if matrix.gates == PANEL_VECTORS and width == job.vector_size:
         return strip, matrix.depth * strip
-    return vectors_in(job, matrix.gates * width) * job.vector_bytes, strip
+    return vectors_in(job, matrix.gates * width) * size, strip
+
+
+@helper
+def panel_parts(job: Job, matrix: Matrix, address: int, vectors: int) -> tuple[int, int]:
+    """Where a forward panel that is so many vectors wide has any scales, and its weights."""
+    row = vectors * job.vector_bytes
+    return address + row, address + row * (1 + matrix.reader.scaled)
+
+
+@helper
+def stored_scales(job: Job, matrix: Matrix, direction: int) -> int:
+    """The address of the scales that follow the caller's weights, if those have any."""
+    elements = matrix.gates * matrix.units * matrix.depth
+    return weight_address(job, direction, matrix.weight) + (elements + 3 & ~3)
 
 
 def pack_forward(address: int) -> None:
@@ -73,22 +88,27 @@ def transpose_into_panel(
     job: Job, matrix: Matrix, direction: int, panel: int, address: int
 ) -> None:
     _, unit, width = forward_panel(job, matrix, direction, panel)
-    size, depth = job.itemsize, matrix.depth
+    reader, size, depth = matrix.reader, job.itemsize, matrix.depth
     vectors = vectors_in(job, matrix.gates * width)
-    row = vectors * job.vector_bytes
+    scales, start = panel_parts(job, matrix, address, vectors)
     # Garbage in the padding could be denormal, and so slow.
-    padded_rows = 1 + depth if matrix.gates * width < vectors * job.vector_size else 1
-    zero(job, (address, row), padded_rows, vectors * job.vector_size)
+    is_padded = matrix.gates * width < vectors * job.vector_size
+    end = start + is_padded * depth * vectors * reader.vector_bytes
+    zero(job, (address, 0), 1, (end - address) // size)
     weights = weight_address(job, direction, matrix.weight)
     strip_row, distance = strips(job, matrix, width)
     for gate in range(matrix.gates):
-        first, column = gate * matrix.units + unit, gate * width * size
+        first, at = gate * matrix.units + unit, gate * width * size
         if matrix.bias:
             bias = weight_address(job, direction, matrix.bias)
-            copy(job, (address + column, 0), (bias + first * size, 0), 1, width)
-        source = (weights + first * depth * size, depth * size)
-        out = address + row + column // strip_row * distance + column % strip_row
-        call(job.routines.transpose, out, strip_row, source, width, depth)
+            copy(job, (address + at, 0), (bias + first * size, 0), 1, width)
+        if reader.scaled:
+            own = stored_scales(job, matrix, direction) + first * size
+            copy(job, (scales + at, 0), (own, 0), 1, width)
+        source = (weights + first * depth * reader.itemsize, depth * reader.itemsize)
+        column = gate * width * reader.itemsize
+        out = start + column // strip_row * distance + column % strip_row
+        call(reader.transpose, out, strip_row, source, width, depth)
 
 
 def pack_backward(address: int) -> None:

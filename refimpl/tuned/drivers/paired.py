@@ -9,7 +9,7 @@ Threads that split the units share each group, and meet before the next one.
 """
 
 from metalrnn.refimpl.tuned.drivers.job import Job, Worker
-from metalrnn.refimpl.tuned.drivers.product import multiply_low
+from metalrnn.refimpl.tuned.drivers.product import Elements, multiply_low
 from metalrnn.refimpl.tuned.drivers.schedule import next_task, share
 from metalrnn.refimpl.tuned.drivers.shard import Span
 from metalrnn.refimpl.tuned.jit import helper
@@ -63,6 +63,7 @@ def multiply_paired(
     addend: Pair,  # (vectors,). If `me.carries`, this step's includes what was carried to it
     left: Pair,  # (H,). The next step's is read only for the groups that this step has taken
     right: tuple[int, int, int],  # (H, vectors): its address, its row and its strip
+    elements: Elements,
     vectors: int,
     group: Span,  # the current group's units
 ) -> None:
@@ -77,8 +78,9 @@ def multiply_paired(
     if not me.carries:
         first, end = (0, end) if me.step & 1 else (first, job.H)
     own, weights = (left[0] + first * size, 0), (address + first * row, row)
-    multiply_low(job, (out[0], 0), (addend[0], 0), own, weights, strip, (1, vectors, end - first))
+    shape = (1, vectors, end - first)
+    multiply_low(job, (out[0], 0), (addend[0], 0), own, weights, strip, elements, shape)
 
     sums, starts = (out[0], out[1] - out[0]), (out[0], addend[1] - out[0])
     both, weights = (left[0] + taken * size, left[1] - left[0]), (address + taken * row, row)
-    multiply_low(job, sums, starts, both, weights, strip, (2, vectors, taken_end - taken))
+    multiply_low(job, sums, starts, both, weights, strip, elements, (2, vectors, taken_end - taken))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from metalrnn.refimpl.tuned.drivers.job import Job, Worker
+from metalrnn.refimpl.tuned.drivers.job import Job, Reader, Worker
 from metalrnn.refimpl.tuned.drivers.shard import Rows
 from metalrnn.refimpl.tuned.jit import helper
 from metalrnn.refimpl.tuned.native import call, load, record_at, record_dtype
@@ -14,6 +14,8 @@ Shape = tuple[int, int, int]
 # Equal pieces of memory: the first's address, their size in bytes, their distance and their number.
 Region = tuple[int, int, int, int]
 NOTHING = (0, 0, 0, 0)
+# How a product reads its right operand, and the address of its columns' scales if it has any.
+Elements = tuple[Reader, int]
 
 
 @helper
@@ -28,9 +30,9 @@ def part_of(whole: Region, index: int, size: int) -> Region:
 
 
 @helper
-def _tile(job: Job, rows: int, vectors: int) -> int:
+def _tile(reader: Reader, rows: int, vectors: int) -> int:
     """The address of the routine for tiles of this shape."""
-    return load(job.routines.tiles + 8 * ((rows - 1) * PANEL_VECTORS + vectors - 1))
+    return load(reader.tiles + 8 * ((rows - 1) * PANEL_VECTORS + vectors - 1))
 
 
 @helper
@@ -40,6 +42,7 @@ def _multiply_block(
     addend: Rows,  # (rows, vectors)
     left: Rows,  # (rows, depth)
     right: Rows,  # (depth, vectors)
+    elements: Elements,
     shape: Shape,  # rows, vectors (a panel's at most), depth
     ahead: Region,  # to prefetch, a little in each tile. The tiles take its pieces in turn.
 ) -> None:
@@ -48,7 +51,7 @@ def _multiply_block(
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     height = rows // max(tiles, 1)
     taller = rows - height * tiles  # 20 is 4 x 5, not 6 + 6 + 6 + 2
-    most = job.tile_vectors
+    most, (reader, scales) = job.tile_vectors, elements
     (piece, size, distance, pieces), turns = ahead, max(depth // job.unroll, 1)
     step, tiles_a_piece, fetched = 0, tiles * PANEL_VECTORS, 0
     if size and rows > TILE_ROWS // 2:  # lower tiles do not prefetch
@@ -65,11 +68,11 @@ def _multiply_block(
             count = min((taller if tile < taller else tiles) - tile, tiles_a_piece - fetched)
             prefetch = (piece + fetched * turns * step, step)
             call(
-                _tile(job, own, width),
+                _tile(reader, own, width),
                 (out[0] + r * out[1] + column, out[1]),
                 (addend[0] + r * addend[1] + column, addend[1]),
                 (left[0] + r * left[1], left[1]),
-                (right[0] + column, right[1], 0, depth, count),
+                (right[0] + v * reader.vector_bytes, right[1], 0, scales + column, depth, count),
                 prefetch if step and pieces > 0 else (job.zeros, 0),
             )
             r, tile, fetched = r + count * own, tile + count, fetched + count
@@ -78,15 +81,23 @@ def _multiply_block(
 
 @helper
 def multiply_low(
-    job: Job, out: Rows, addend: Rows, left: Rows, right: Rows, right_strip: int, shape: Shape
+    job: Job,
+    out: Rows,
+    addend: Rows,
+    left: Rows,
+    right: Rows,
+    right_strip: int,
+    elements: Elements,
+    shape: Shape,
 ) -> None:
     """`multiply` for at most `LOW_ROWS` rows. One tile spans up to `PANEL_VECTORS` vectors."""
-    rows, vectors, depth = shape
+    (rows, vectors, depth), (reader, scales) = shape, elements
     v = 0
     while rows and v < vectors:
-        tile, at = _tile(job, rows, min(vectors - v, PANEL_VECTORS)), v * job.vector_bytes
+        tile, at = _tile(reader, rows, min(vectors - v, PANEL_VECTORS)), v * job.vector_bytes
         operands = (out[0] + at, out[1]), (addend[0] + at, addend[1]), left
-        call(tile, operands, (right[0] + at, right[1], right_strip), depth, 1, job.zeros, 0)
+        weights = right[0] + v * reader.vector_bytes, right[1], right_strip, scales + at
+        call(tile, operands, weights, depth, 1, job.zeros, 0)
         v += PANEL_VECTORS
 
 
@@ -97,6 +108,7 @@ def multiply(
     addend: Rows,
     left: Rows,
     right: Rows,
+    elements: Elements,
     shape: Shape,
     ahead: Region,
     far: int,  # whether `right` is outside the cache. Its blocks are then fetched before `ahead`.
@@ -104,7 +116,8 @@ def multiply(
     """`_multiply_block`, on a block of `right` at a time, which all its tiles share."""
     rows, vectors, depth = shape
     if rows <= LOW_ROWS:
-        multiply_low(job, out, addend, left, right, job.tile_vectors * job.vector_bytes, shape)
+        strip = job.tile_vectors * elements[0].vector_bytes
+        multiply_low(job, out, addend, left, right, strip, elements, shape)
         return
     blocks = max((depth + job.depth_block // 2) // job.depth_block, 1) if rows > TILE_ROWS else 1
     block = depth
@@ -117,7 +130,7 @@ def multiply(
         coming = part_of(ahead, index, part)
         if far:
             coming = region(after, block * right[1]) if depth else ahead
-        _multiply_block(job, out, addend, left, right, (rows, vectors, count), coming)
+        _multiply_block(job, out, addend, left, right, elements, (rows, vectors, count), coming)
         addend, left, right = out, (left[0] + block * job.itemsize, left[1]), (after, right[1])
 
 

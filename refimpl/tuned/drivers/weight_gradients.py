@@ -87,7 +87,7 @@ def _transpose_inputs(job: Job, me: Worker, matrix: Matrix, rows: int) -> None:
     first, end = low * job.vector_size, min(high * job.vector_size, columns)
     out = (me.shard + job.transposed + first * job.transposed_row, job.transposed_row)
     inputs = (me.shard + matrix.inputs + (matrix.direct + first) * job.itemsize, matrix.inputs_row)
-    call(job.routines.transpose, out, inputs, rows, max(end - first, 0))
+    call(job.floats.transpose, out, inputs, rows, max(end - first, 0))
 
 
 @helper
@@ -98,7 +98,7 @@ def _write_directly(job: Job, me: Worker, matrix: Matrix, rows: int) -> None:
     height = min(width, matrix.gates * matrix.units - first)
     grads = (me.tile, rows * size)
     source = (me.shard + matrix.grads + first * size, matrix.grads_row)
-    call(job.routines.transpose, grads, source, rows, height)
+    call(job.floats.transpose, grads, source, rows, height)
 
     row = matrix.depth * size
     start = gradient_address(job, me.direction, matrix.weight) + first * row
@@ -106,7 +106,8 @@ def _write_directly(job: Job, me: Worker, matrix: Matrix, rows: int) -> None:
         out = (start + column * size, row)
         inputs = (me.shard + matrix.inputs + column * size, matrix.inputs_row)
         ahead = region(start + width * (row + column * size), width * width * size)  # the next task
-        multiply(job, out, (job.zeros, 0), grads, inputs, (height, PANEL_VECTORS, rows), ahead, 0)
+        shape = (height, PANEL_VECTORS, rows)
+        multiply(job, out, (job.zeros, 0), grads, inputs, (job.floats, 0), shape, ahead, 0)
 
 
 @helper
@@ -124,7 +125,9 @@ def _add_panel(job: Job, me: Worker, matrix: Matrix, rows: int, started: bool) -
     inputs = (me.shard + job.transposed + skipped * job.transposed_row, job.transposed_row)
     ahead = region(out[0] + TILE_ROWS * row, (high - low) * row)  # the sums of the next tile
     addend = out if started else (job.zeros, 0)
-    multiply(job, out, addend, inputs, panel, (high - low, vectors, rows), ahead, 0)
+    multiply(
+        job, out, addend, inputs, panel, (job.floats, 0), (high - low, vectors, rows), ahead, 0
+    )
 
 
 def finish_gradients(address: int) -> None:
@@ -162,7 +165,7 @@ def _finish_panel(job: Job, matrix: Matrix, direction: int, panel: int) -> None:
         call(job.routines.add, wanted, addend, high - low, columns)
     if low < depth:
         out = gradient_address(job, direction, matrix.weight) + (first * depth + low) * size
-        call(job.routines.transpose, out, depth * size, wanted, depth - low, columns)
+        call(job.floats.transpose, out, depth * size, wanted, depth - low, columns)
     if high > depth:
         out = gradient_address(job, direction, matrix.bias) + first * size
         copy(job, (out, 0), (wanted[0] + (depth - low) * row, 0), 1, columns)

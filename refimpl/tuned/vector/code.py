@@ -14,6 +14,8 @@ from numba.core import cgutils
 
 WORD = ir.IntType(64)
 _INDEX = ir.IntType(32)
+# By size. Elements of one or two bytes can only be moved.
+_ELEMENTS = {1: ir.IntType(8), 2: ir.IntType(16), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
 class Target(NamedTuple):
@@ -25,6 +27,7 @@ class Target(NamedTuple):
     # The terms that a tile adds in one turn of its loop. On x86, unrolling leaves more issue slots
     # to the core's other thread. On Arm, LLVM would spill sums to start later terms' loads early.
     unroll: int
+    weights: str = ""  # the type of the weights, if it is one of those in narrow.py
 
     @property
     def lanes(self) -> int:
@@ -151,8 +154,8 @@ class Code:
     def __init__(self, builder: Any, target: Target) -> None:
         self.builder, self.target = builder, target
         self.itemsize, self.vector_bytes, self.lanes = *target[:2], target.lanes
-        self._float = ir.FloatType() if target.itemsize == 4 else ir.DoubleType()
-        self.vector_type = ir.VectorType(self._float, self.lanes)
+        self._element = _ELEMENTS[target.itemsize]
+        self.vector_type = ir.VectorType(self._element, self.lanes)
         self.suffix = f"v{self.lanes}f{8 * target.itemsize}"
         self._mask: Any = None  # the lanes that loads and stores touch; None for all
 
@@ -194,12 +197,16 @@ class Code:
         return Vector(self, self.vector_type([float(value)] * self.lanes))
 
     def load(self, address: Int) -> Vector:
-        pointer = self._pointer(address, self.vector_type)
+        return Vector(self, self.load_lanes(address, self.itemsize))
+
+    def load_lanes(self, address: Int, itemsize: int) -> Any:
+        """LLVM's vector with an element of that size in each lane."""
+        kind = ir.VectorType(_ELEMENTS[itemsize], self.lanes)
+        pointer = self._pointer(address, kind)
         if self._mask is None:
-            return Vector(self, self.builder.load(pointer, align=1))
-        arguments = pointer, _INDEX(1), self._mask, self.constant(0).value
-        name = f"llvm.masked.load.{self.suffix}.p0"
-        return Vector(self, self.call(name, self.vector_type, *arguments))
+            return self.builder.load(pointer, align=1)
+        name = f"llvm.masked.load.v{self.lanes}{kind.element.intrinsic_name}.p0"
+        return self.call(name, kind, pointer, _INDEX(1), self._mask, kind(None))
 
     def store(self, address: Int, vector: Vector) -> None:
         pointer = self._pointer(address, self.vector_type)
@@ -211,12 +218,12 @@ class Code:
 
     def broadcast(self, address: Int) -> Vector:
         """One element, in every lane."""
-        element = self.builder.load(self._pointer(address, self._float), align=1)
+        element = self.builder.load(self._pointer(address, self._element), align=1)
         return Vector(self, self._spread(element))
 
     def copy_element(self, out: Int, source: Int) -> None:
-        element = self.builder.load(self._pointer(source, self._float), align=1)
-        self.builder.store(element, self._pointer(out, self._float), align=1)
+        element = self.builder.load(self._pointer(source, self._element), align=1)
+        self.builder.store(element, self._pointer(out, self._element), align=1)
 
     def load_word(self, address: Int) -> Int:
         return Int(self.builder, self.builder.load(self._pointer(address, WORD)))

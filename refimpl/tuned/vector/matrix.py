@@ -1,9 +1,11 @@
 """The micro-kernels that multiply and move matrices.
 
 A matrix is passed as an address and the bytes from one row to the next (`_row`). The elements of a
-row are adjacent, unless their distance is passed too (`_step`).
+row are adjacent, unless their distance is passed too (`_step`). `right`, `weights` and what is
+transposed have the target's type of weights. `scales` is read only if that is int8.
 """
 
+from metalrnn.refimpl.tuned.vector import narrow
 from metalrnn.refimpl.tuned.vector.code import Code, Int, Routine, Sum, Target, Vector
 
 TILE_ROWS = 6
@@ -26,6 +28,7 @@ def tile(
     right: Int,  # (depth, vectors)
     right_row: Int,
     right_strip: Int,  # from one strip of `right` to the next, in a tile that is wider than one
+    scales: Int,  # (vectors,): of the columns of `right`
     depth: Int,
     count: Int,  # tiles, each below the last
     ahead: Int,  # memory that will be needed soon
@@ -36,17 +39,17 @@ def tile(
     turns = depth // terms
     # A tile of few rows is limited by its loads, so it does not prefetch.
     prefetches = max(vectors * size // CACHE_LINE, 1) if rows > TILE_ROWS // 2 else 0
-    strip = code.target.tile_vectors
-    columns = [right + right_strip * (v // strip) + v % strip * size for v in range(vectors)]
+    strip, stored = code.target.tile_vectors, code.lanes * narrow.itemsize(code.target)
+    columns = [right + right_strip * (v // strip) + v % strip * stored for v in range(vectors)]
     with code.loop(count) as index:
         sums = [[Sum(code) for _ in range(vectors)] for _ in range(rows)]
         top = index * rows
         starts = [left + left_row * (top + r) for r in range(rows)]
 
         def add_terms(k: Int) -> None:
-            weights = [code.load(column + k * right_row) for column in columns]
+            weights = [narrow.load(code, column + k * right_row) for column in columns]
             for start, row in zip(starts, sums, strict=True):
-                element = code.broadcast(start + k * code.itemsize)
+                element = narrow.factor(code, code.broadcast(start + k * code.itemsize))
                 for weight, total in zip(weights, row, strict=True):
                     total.add(element * weight)
 
@@ -59,7 +62,8 @@ def tile(
             add_terms(turns * terms + k)
         for r, row in enumerate(sums):
             for v, total in enumerate(row):
-                result = total.total() + code.load(addend + addend_row * (top + r) + v * size)
+                result = narrow.scaled(code, total.total(), scales + v * size)
+                result += code.load(addend + addend_row * (top + r) + v * size)
                 code.store(out + out_row * (top + r) + v * size, result)
 
 
@@ -71,24 +75,25 @@ def dots(
     left: Int,  # (rows, depth)
     left_row: Int,
     weights: Int,  # (width, depth), contiguous
+    scales: Int,  # (width,)
     rows: Int,
     width: Int,  # at most one vector
     depth: Int,
 ) -> None:
     """out = addend + left @ weights.T, on weights that have not been packed."""
-    lanes = code.lanes
+    lanes, weights_row = code.lanes, depth * narrow.itemsize(code.target)
     with code.loop(rows) as r:
         sums = [Sum(code) for _ in range(lanes)]
         for first in range(0, lanes, _ROWS_AT_ONCE):
             units = range(first, min(first + _ROWS_AT_ONCE, lanes))
-            starts = [weights + (width - 1).at_most(u) * depth * code.itemsize for u in units]
+            starts = [weights + (width - 1).at_most(u) * weights_row for u in units]
             for offset in code.vectors_of(depth):
-                part = code.load(left + r * left_row + offset)
+                part = narrow.factor(code, code.load(left + r * left_row + offset))
                 for unit, start in zip(units, starts, strict=True):
-                    sums[unit].add(part * code.load(start + offset))
+                    sums[unit].add(part * narrow.load(code, start + narrow.at(code, offset)))
         result = _lane_sums([total.total() for total in sums])
         for _ in code.whole_or_masked(width):
-            code.store(out + r * out_row, result + code.load(addend))
+            code.store(out + r * out_row, narrow.scaled(code, result, scales) + code.load(addend))
 
 
 def _lane_sums(vectors: list[Vector]) -> Vector:
@@ -104,7 +109,8 @@ def transpose(
     code: Code, out: Int, out_row: Int, source: Int, source_row: Int, rows: Int, columns: Int
 ) -> None:
     """out (columns, rows) = source (rows, columns).T. It writes a few rows of `out` at a time."""
-    lanes, size = code.lanes, code.itemsize
+    lanes, size = code.lanes, narrow.itemsize(code.target)
+    code = Code(code.builder, code.target._replace(itemsize=size, vector_bytes=lanes * size))
     squares_across, squares_down = ((count + (lanes - 1)) // lanes for count in (columns, rows))
     with code.loop(squares_across) as j, code.loop(squares_down) as i:
         height, width = (rows - i * lanes).at_most(lanes), (columns - j * lanes).at_most(lanes)

@@ -13,11 +13,12 @@ from metalrnn.backend import cells, registry, selfcheck
 from metalrnn.backend.gpu import dispatch
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.gemm import FLOAT32
-from metalrnn.backend.gpu.rnn import loops
+from metalrnn.backend.gpu.rnn import loops, trial
 from metalrnn.backend.gpu.tune import Tuner
 from metalrnn.backend.launchers.base import LAUNCH_RANGE
 from metalrnn.backend.resources import tuning
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
+from metalrnn.backend.weight_types import NARROW
 from tests.support import planned, random_case
 
 SMALL = LayerSpec(cells.LSTM, 7, 21, 0, 2, True, FLOAT32)
@@ -102,7 +103,7 @@ def test_inference_scratch_stops_growing_with_the_sequence(new_device):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("v.y", "v.x", "results are off"), ("v.y", "v.missing", "cannot compile")],
+    [("vector[i", "-vector[i", "results are off"), ("vector[i", "missing[i", "cannot compile")],
 )
 def test_a_broken_variant_is_never_chosen(new_device, spoil, old, new, cause):
     broken = forward_loop(new_device())
@@ -113,6 +114,13 @@ def test_a_broken_variant_is_never_chosen(new_device, spoil, old, new, cause):
         assert selfcheck.layer_failure(device, SMALL, 5, 3) is None
     assert not any("resident" in name for _, name in profile.kernels)
     assert broken.name not in device.kernels()
+
+
+@pytest.mark.parametrize("kind", NARROW, ids=lambda kind: kind.name)
+def test_a_narrow_loop_is_checked_in_every_type(new_device, spoil, kind):
+    shader = next(s for s in loops.shaders("forward", cells.RNN_TANH) if "narrow" in s.name)
+    spoil("loops/forward_resident.metal", f"<W_{kind.name}>(h,", f"<W_{kind.name}>(h + 1 - t % 2,")
+    assert trial.failure(new_device(), shader, cells.RNN_TANH)
 
 
 def test_tuning_changes_the_choice_in_this_process_and_the_next(new_device):
@@ -145,7 +153,7 @@ def test_a_stored_variant_that_cannot_serve_the_call_is_passed_over(new_device):
 
 
 def test_tuning_leaves_out_a_variant_that_disagrees_with_the_reference(new_device, spoil):
-    spoil("loops/resident.h", "v.y", "v.x")
+    spoil("loops/resident.h", "vector[i", "-vector[i")
     tuner = Tuner(new_device())
     problem = next(p for p in tuner.problems() if p.name == "forward lstm H<=32 B*D<=1")
     problem = problem._replace(
