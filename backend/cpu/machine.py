@@ -47,19 +47,29 @@ def constants(dtype: DType) -> tuple[int, int]:
 
 
 @functools.cache
-def target(itemsize: int, weights: WeightType = WeightType.WIDE) -> Target:
+def target(itemsize: int) -> Target:
     """The target that suits this CPU. Routines for any other would be right too, but slower."""
-    features = config.CPU_FEATURES
-    if features is None:
-        try:
-            features = get_host_cpu_features().flatten()
-        except RuntimeError:  # LLVM cannot tell, as on some Macs
-            features = ""
+    return target_for(_features(), itemsize)
+
+
+@functools.cache
+def _features() -> str:
+    try:
+        features = config.CPU_FEATURES
+        return str(get_host_cpu_features().flatten() if features is None else features)
+    except RuntimeError:  # LLVM cannot tell, as on some Macs
+        return ""
+
+
+def converts_float16() -> bool:
+    return "+f16c" in _features().split(",") or platform.machine() in ("arm64", "aarch64")
+
+
+def _reading(dtype: DType, weights: WeightType) -> Target:
     name = weights.name.lower() if weights else ""
-    converts = "+f16c" in features.split(",") or platform.machine() in ("arm64", "aarch64")
-    if name == "float16" and not converts:
+    if name == "float16" and not converts_float16():
         name = "float16 by bits"
-    return target_for(features, itemsize)._replace(weights=name)
+    return target(dtype.itemsize)._replace(weights=name)
 
 
 @functools.cache
@@ -88,16 +98,16 @@ def routines(cell: Cell, target: Target) -> Routines:
 
 
 def reader(dtype: DType, weights: WeightType = WeightType.WIDE) -> Reader:
-    return _matrix_routines(target(dtype.itemsize, weights))[0]
+    return _matrix_routines(_reading(dtype, weights))[0]
 
 
 def copy_routine(dtype: DType, source: WeightType = WeightType.WIDE) -> int:
     """The routine that copies to `dtype`, from the same type or from a whole narrow weight."""
-    return _matrix_routines(target(dtype.itemsize, source))[1][0]
+    return _matrix_routines(_reading(dtype, source))[1][0]
 
 
 def add_routine(dtype: DType) -> int:
-    _, (_, _, _, add) = _matrix_routines(target(dtype.itemsize))
+    _, (_, add) = _matrix_routines(target(dtype.itemsize))
     return add
 
 

@@ -185,7 +185,7 @@ def _with_floats(
             *into.shape,
             machine.copy_routine(spec.dtype, spec.type_of(field)),
         ]
-        _add(builder, "", copy_rows, record, writes=wide)
+        _add(builder, "", copy_rows, record, writes=[wide])
         return wide
 
     narrow = [field for field in fields if field in shapes and spec.type_of(field)]

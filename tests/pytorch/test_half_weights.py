@@ -58,7 +58,9 @@ def test_a_call_makes_no_copy_of_the_weights_in_float32(dtype, steps):
 def test_compiled_gradients_have_the_type_of_the_weights():
     theirs, x = nn.GRU(I, H).half(), torch.randn(T, B, I).half()
     ours = torch.compile(mt.convert(copy.deepcopy(theirs)), backend="aot_eager", fullgraph=True)
-    assert_rounded_once(gradients(ours, x), gradients(theirs.double(), x.double()))
+    with torch._dynamo.config.patch(allow_rnn=True):
+        got = gradients(ours, x)
+    assert_rounded_once(got, gradients(theirs.double(), x.double()))
 
 
 def test_second_derivatives():

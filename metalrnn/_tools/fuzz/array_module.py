@@ -23,6 +23,11 @@ class ArrayModule:
     def load(self, weights: dict[str, Array]) -> None:
         self._module.load_state_dict(weights)
 
+    def rounded(
+        self, weights: dict[str, Array], inputs: dict[str, Array]
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        return self._module.state_dict(), inputs
+
     def run(
         self, call: Recurrent, inputs: dict[str, Array], seed: int | None
     ) -> tuple[Results, Callable[[], Results]]:

@@ -56,6 +56,7 @@ class Recurrent:
     outliers: dict[str, Outlier] = field(default_factory=dict)
     gradient_exponent: int = 0  # the incoming gradients are scaled by 2 to this power
     recompute: bool = False  # other people's modules ignore it
+    weight_dtype: str = ""  # "float16", "bfloat16" or "int8": see `Abilities.weight_dtypes`
     # Targets that are not torch modules ignore the last three.
     packed: bool = False  # lengths go in as a PackedSequence, even if the module has the keyword
     torch_mode: str = ""  # one of `TORCH_MODES`, or none
@@ -80,6 +81,10 @@ class Recurrent:
     @property
     def has_nan(self) -> bool:
         return self.nan_at is not None or self.nan_weight
+
+    @property
+    def fits_narrow_types(self) -> bool:
+        return not self.nan_weight and self.scales.get("weights", 1.0) <= 65504
 
     @property
     def work(self) -> int:

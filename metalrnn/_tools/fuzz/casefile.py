@@ -61,6 +61,7 @@ _read_recurrent = schema.record(
         "resets": schema.optional(schema.list_of(_place)),
         "outliers": schema.record(dict.fromkeys(_ARGUMENTS, schema.outlier)),
         "torch_mode": schema.one_of(*TORCH_MODES),
+        "weight_dtype": schema.one_of("float16", "bfloat16", "int8"),
         "nan_at": schema.optional(_place),
         "container": schema.one_of("array", "tensor", "bounded batch", "bounded time"),
         "scales": schema.record(dict.fromkeys((*_ARGUMENTS, "weights", "biases"), schema.scale)),
@@ -186,6 +187,8 @@ def _recurrent(value: Any, where: str) -> Recurrent:
         "gradients must not repeat": len(set(call.gradients)) == len(call.gradients),
         "nan_weight needs a state and no resets": not call.nan_weight
         or (call.state and call.resets is None),
+        "weight_dtype needs float32, and weights that it can hold": not call.weight_dtype
+        or (call.dtype == "float32" and call.fits_narrow_types),
         "an inference call has no gradients": call.mode != "inference" or not call.gradients,
         "lengths must be one for each row, from 0 to steps": lengths is None
         or (len(lengths) == B and max(lengths, default=0) <= T),

@@ -9,7 +9,7 @@ import numpy as np
 from metalrnn._tools.fuzz import arguments, compare
 from metalrnn._tools.fuzz.arrays import Array, uniform
 from metalrnn._tools.fuzz.case import Recurrent
-from metalrnn._tools.fuzz.protocol import Results, TargetModule
+from metalrnn._tools.fuzz.protocol import Refused, Results, TargetModule
 from metalrnn._tools.fuzz.reference import Reference
 from metalrnn._tools.fuzz.targets import DeviceTarget, FactoryTarget
 
@@ -17,6 +17,7 @@ from metalrnn._tools.fuzz.targets import DeviceTarget, FactoryTarget
 _COINCIDENCE = 1e-9
 # The step of a central difference, and the share of a slope that it may miss in float32.
 _STEP, _SLOPE_TOLERANCE = 0.02, 5e-3
+_HALF_ROUNDING = {"": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
 ONE_MASK = "one dropout mask for every call"
 _OTHER_MASK = "the backward pass ignores the dropout mask, or draws another"
@@ -24,7 +25,8 @@ _OTHER_MASK = "the backward pass ignores the dropout mask, or draws another"
 
 def module_key(call: Recurrent) -> tuple[object, ...]:
     """Calls with one key share a module, as a user's would."""
-    return call.kind, call.input_size, call.hidden_size, call.dtype, *call.constructor().values()
+    types = call.dtype, call.weight_dtype
+    return call.kind, call.input_size, call.hidden_size, *types, *call.constructor().values()
 
 
 class RecurrentChecker:
@@ -35,6 +37,12 @@ class RecurrentChecker:
 
     def forward(self, call: Recurrent) -> Callable[[], None]:
         """Check the forward pass, and return the check of the backward pass."""
+        abilities = self._target.abilities
+        is_library = abilities.is_library
+        if call.weight_dtype and call.weight_dtype not in abilities.weight_dtypes:
+            raise Refused(f"{call.weight_dtype} weights")
+        if call.weight_dtype and is_library and call.mode != "inference":
+            raise Refused(f"training with {call.weight_dtype} weights")
         specs = arguments.weights(call)
         weights = arguments.build(specs)
         inputs = arguments.build(arguments.inputs(call)) | arguments.step_controls(call)
@@ -45,9 +53,12 @@ class RecurrentChecker:
             module.load(weights)
             self._loaded[module] = specs
 
-        is_library = self._target.abilities.is_library
         before = {name: data.copy() for name, data in inputs.items()}
-        reference = Reference(call, weights, before)
+        exact = module.rounded(weights, before) if call.weight_dtype else (weights, before)
+        # A torch module gives its results in the type of its weights.
+        reference = Reference(
+            call, *exact, 0.0 if is_library else _HALF_ROUNDING[call.weight_dtype]
+        )
         outputs, backward = module.run(call, inputs, call.dropout_seed)
         # Only our devices use the reference's masks. Others' gradients are checked by differences.
         own_masks = call.drops and call.dropout < 1 and not is_library
@@ -81,7 +92,9 @@ def _gradient_names(call: Recurrent, weights: dict[str, Array], is_library: bool
 
 def _is_smooth(call: Recurrent) -> bool:
     """Whether the results are smooth in the inputs, and depend on each of them."""
-    is_plain = not (call.scales or call.outliers or call.has_nan or "weights" in call.views)
+    is_plain = not call.weight_dtype and not (
+        call.scales or call.outliers or call.has_nan or "weights" in call.views
+    )
     return is_plain and not call.cell.is_piecewise_linear
 
 

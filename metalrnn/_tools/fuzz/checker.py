@@ -105,8 +105,8 @@ class Checker:
         return None
 
     def _lacking(self, call: Call, error: Exception) -> str | None:
-        if self._missing is None:  # a library has every option
-            return None
+        if self._missing is None:  # a library lacks only what is for torch's modules
+            return str(error) if isinstance(error, Refused) else None
         if isinstance(call, Recurrent) and call.kind in self.abilities.kinds:
             return self._missing.explain(call, error)
         return str(error)

@@ -86,6 +86,7 @@ _TRAITS: dict[str, Callable[[Sampler], Any]] = {
     "torch_mode": _of({"": 6} | dict.fromkeys(TORCH_MODES, 1)),
     "warm": _of({False: 1, True: 1}),
     "recompute": _of({False: 4, True: 1}),
+    "weight_dtype": _of({None: 2, 0: 1, 1: 1}),  # its place among those that the target has
 }
 _MOST_PYTHON_STEPS = 100  # for the modes whose gradients take a Python loop over time
 # None repeats a call. New weights count for more, since every optimiser step brings them.
@@ -174,6 +175,9 @@ class _Recurrents:
             fields["hidden_size"] = min(map(int, held)) + fill
         elif fill is not None and "forward_tiled" in " ".join(fields["prefer"]):
             fields["hidden_size"] = _OVERHANGING
+        narrow = fields.pop("weight_dtype")
+        if "narrow=1" in " ".join(fields["prefer"]):  # no other call could use that kernel
+            narrow, fields["mode"] = fields["seed"] % 2, "inference"
         if not abilities.float64:
             fields["dtype"] = "float32"
         if not abilities.is_library:
@@ -212,9 +216,23 @@ class _Recurrents:
         # Where the target has dropout masks of its own, the reference cannot judge extreme values.
         if extreme and (abilities.is_library or not call.drops):
             call = with_extreme(call, extreme)
-        if not abilities.is_drop_in:
-            return replace(call, packed=False, torch_mode="", warm=False)
-        return _fit_for_torch(call)
+        if abilities.is_drop_in:
+            call = _fit_for_torch(call)
+        else:
+            call = replace(call, packed=False, torch_mode="", warm=False)
+        if narrow is not None and _may_be_narrow(call, abilities):
+            return replace(call, weight_dtype=abilities.weight_dtypes[narrow])
+        return call
+
+
+def _may_be_narrow(call: Recurrent, abilities: Abilities) -> bool:
+    if not (abilities.weight_dtypes and call.dtype == "float32" and call.fits_narrow_types):
+        return False
+    if abilities.is_library:
+        return call.mode == "inference"
+    # A torch module's inputs and results are narrow too, which is too coarse for these.
+    is_extreme = call.scales or call.outliers or call.gradient_exponent
+    return not (is_extreme or call.drops or call.torch_mode)
 
 
 def _fit_for_torch(call: Recurrent) -> Recurrent:

@@ -40,6 +40,13 @@ class Abilities(NamedTuple):
         """Whether it is metalrnn itself, and so is held to all of its promises."""
         return self.device is not None
 
+    @property
+    def weight_dtypes(self) -> tuple[str, ...]:
+        """The library's `weight_dtype`, or the type of a whole torch module of ours."""
+        if self.is_library:
+            return "float16", "int8"
+        return ("float16", "bfloat16") if self.is_drop_in else ()
+
 
 def is_drop_in(factory: object) -> bool:
     """Whether it is a class of `metalrnn.torch`, or derives from one."""
@@ -63,6 +70,11 @@ class TargetModule(Protocol):
     interface: Interface
 
     def load(self, weights: dict[str, Array]) -> None: ...
+
+    def rounded(
+        self, weights: dict[str, Array], inputs: dict[str, Array]
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        """What a module with a `weight_dtype` makes of the weights it loaded, and of inputs."""
 
     def run(
         self, call: Recurrent, inputs: dict[str, Array], seed: int | None

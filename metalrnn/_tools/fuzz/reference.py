@@ -33,8 +33,13 @@ _WITH_ROWS = ("x", "y", "h", "c", "h0", "c0", "resets")
 
 class Reference:
     def __init__(
-        self, call: Recurrent, weights: dict[str, Array], inputs: dict[str, Array]
+        self,
+        call: Recurrent,
+        weights: dict[str, Array],
+        inputs: dict[str, Array],
+        last_rounding: float = 0.0,  # the error of rounding a result to a narrower type
     ) -> None:
+        self._last_rounding = last_rounding
         self._call, self._weights, self._inputs = call, weights, inputs
         self._plain: dict[float, dict[str, float]] = {}
         self.want = self._run(weights, inputs, "float64")
@@ -55,11 +60,11 @@ class Reference:
         if self._call.has_nan and name.startswith("grad_") and got.shape == want.shape:
             got = np.where(np.isnan(want), want, got)  # skipped work need not spread a NaN
         error = self._error(name, got, want)
-        limit = TOLERANCE[np.dtype(self._call.dtype)]
+        limit = TOLERANCE[np.dtype(self._call.dtype)] + self._last_rounding
         if error <= limit:
             return
         for allowance in self._allowances(name) if np.isfinite(error) else ():
-            limit = max(limit, allowance)
+            limit = max(limit, allowance + self._last_rounding)
             if error <= limit:
                 return
         if got.shape != want.shape or not self.may_overflow(name):

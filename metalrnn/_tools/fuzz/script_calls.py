@@ -71,7 +71,8 @@ class ArrayWriter:
         return f"np.asarray({result})"
 
     def _construct(self, call: Recurrent) -> Source:
-        return self._module(call, **({"dtype": call.dtype} if call.dtype != "float32" else {}))
+        types = {"dtype": call.dtype, "weight_dtype": call.weight_dtype}
+        return self._module(call, **{k: v for k, v in types.items() if v not in ("float32", "")})
 
     def _module(self, call: Recurrent, **options: Any) -> Source:
         options = (
@@ -110,9 +111,11 @@ class TorchWriter(ArrayWriter):
         return f"{of}.grad" if of in ("x", "h0", "c0") else f"parameters[{of!r}].grad"
 
     def in_numpy(self, result: str) -> str:
-        return f"{result}.detach().cpu().numpy()"
+        return f"{result}.detach().cpu().double().numpy()"
 
     def _construct(self, call: Recurrent) -> Source:
+        if call.weight_dtype:
+            return self._module(call).to(Source(f"torch.{call.weight_dtype}"))
         return self._module(call).double() if call.dtype == "float64" else self._module(call)
 
     def _load(self, rnn: str) -> list[str]:
@@ -127,6 +130,8 @@ class TorchWriter(ArrayWriter):
         lines = [f"device = next({rnn}.parameters()).device"]
         for name in names:
             made = f"tensor({name})" if name in call.views else f"torch.tensor({name}).to(device)"
+            if call.weight_dtype and name not in ("lengths", "resets"):
+                made += f".to(torch.{call.weight_dtype})"
             is_leaf = name in ("x", "h0", "c0") and not is_inference
             lines.append(f"{name} = {made}.requires_grad_()" if is_leaf else f"{name} = {made}")
         lines.append(f"{rnn}.train({call.mode == 'training'})")

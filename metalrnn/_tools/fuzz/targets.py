@@ -42,6 +42,7 @@ class DeviceTarget:
     def module(self, call: Recurrent) -> TargetModule:
         make = getattr(mr, call.cell.class_name)
         options = call.constructor() | {"device": self.device, "dtype": call.dtype}
+        options["weight_dtype"] = call.weight_dtype or None
         return ArrayModule(make(call.input_size, call.hidden_size, **options), self.device)
 
 
@@ -58,7 +59,7 @@ class FactoryTarget:
         if "torch" in sys.modules and isinstance(module, sys.modules["torch"].nn.Module):
             from metalrnn._tools.fuzz.torch_module import TorchModule
 
-            return TorchModule(module, call.dtype)
+            return TorchModule(module, call.weight_dtype or call.dtype)
         if call.dtype != "float32":
             raise Refused(call.dtype)
         return ArrayModule(module, None)

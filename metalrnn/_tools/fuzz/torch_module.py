@@ -15,6 +15,8 @@ from metalrnn._tools.fuzz.case import Recurrent
 from metalrnn._tools.fuzz.cells import CELLS
 from metalrnn._tools.fuzz.protocol import Interface, Refused, Results, TargetError, is_drop_in
 
+_HALVES = torch.float16, torch.bfloat16
+
 
 def torch_factories(device: str) -> dict[str, Callable[..., Any]]:
     if not getattr(torch, device).is_available():
@@ -27,8 +29,9 @@ def torch_factories(device: str) -> dict[str, Callable[..., Any]]:
 
 class TorchModule:
     def __init__(self, module: Any, dtype: str) -> None:
+        self._dtype = getattr(torch, dtype)
         try:
-            self._module = module.double() if dtype == "float64" else module
+            self._module = module if dtype == "float32" else module.to(self._dtype)
         except TypeError as error:  # as on mps
             raise Refused(dtype) from error
         # A wrapper's names have a prefix, as in "rnn.weight_ih_l0".
@@ -44,6 +47,14 @@ class TorchModule:
         with torch.no_grad():
             for name, data in weights.items():
                 self._parameters[name].copy_(torch.from_numpy(data.copy()))
+
+    def rounded(
+        self, weights: dict[str, Array], inputs: dict[str, Array]
+    ) -> tuple[dict[str, Array], dict[str, Array]]:
+        def each(arrays: dict[str, Array]) -> dict[str, Array]:
+            return {name: _array(self._tensor(data)) for name, data in arrays.items()}
+
+        return each(weights), each(inputs)
 
     def run(
         self, call: Recurrent, inputs: dict[str, Array], seed: int | None
@@ -110,9 +121,10 @@ class TorchModule:
     def _tensor(self, data: Array) -> torch.Tensor:
         """The same view, unless it is flipped: torch has no negative strides."""
         storage, *layout = layout_of(data if min(data.strides) >= 0 else data.copy())
-        return torch.tensor(storage, device=self._device).as_strided(*layout)  # type: ignore[arg-type]
+        dtype = self._dtype if data.dtype.kind == "f" else None
+        return torch.tensor(storage, dtype=dtype, device=self._device).as_strided(*layout)  # type: ignore[arg-type]
 
 
 def _array(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().cpu()
-    return np.array((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
+    return np.array((tensor.float() if tensor.dtype in _HALVES else tensor).numpy())

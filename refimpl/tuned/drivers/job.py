@@ -101,7 +101,7 @@ class Job:
 
     # The machine.
     routines: Routines
-    floats: Reader = field(default_factory=Reader)  # for all operands but narrow weights
+    floats: Reader  # for all operands but narrow weights
     itemsize: int
     vector_bytes: int
     vector_size: int
