@@ -61,9 +61,14 @@ def _on_torch(name: str, builder: str, *processes: str, tolerance: float = 1e-4)
 
 _TORCHES = ("torch", TORCH_WITHOUT_TRIM) if sys.platform == "linux" else ("torch",)
 _TF32_TOLERANCE = 1e-2
+_INT8_TOLERANCE = 5e-2  # for all that are compared with a library whose weights are rounded
 
 METALRNN = Library("mr", "with_metalrnn:recurrent", ("metalrnn",))
 METALRNN_OVERSUBSCRIBED = Library("mr, 4x threads", "with_metalrnn:recurrent", (OVERSUBSCRIBED,))
+FLOAT16 = Library(
+    "mr float16", "with_metalrnn:in_float16", ("metalrnn",), tolerance=_INT8_TOLERANCE
+)
+INT8 = Library("mr int8", "with_metalrnn:in_int8", ("metalrnn",), tolerance=_INT8_TOLERANCE)
 MODULE = _on_torch("mt", "our_module", "metalrnn.torch")
 RECOMPUTING = _on_torch("mt recompute", "our_module_recomputing", "metalrnn.torch")
 CELL = _on_torch("mt cell", "our_cell", "metalrnn.torch")
@@ -74,6 +79,8 @@ TORCH_CELL = _on_torch("torch cell", "cell", *_TORCHES)
 UNCONVERTED = _on_torch("unconverted", "classifier", *_TORCHES)
 LOOP = _on_torch("torch loop", "rollout", *_TORCHES)
 ORT = Library("ORT", "with_onnx:recurrent", ("onnxruntime",), ("onnx", "onnxruntime"))
+TORCH_INT8 = _on_torch("torch int8", "module_in_int8", *_TORCHES, tolerance=_INT8_TOLERANCE)
+ORT_INT8 = ORT._replace(name="ORT int8", builder="with_onnx:in_int8", tolerance=_INT8_TOLERANCE)
 
 # Nothing spins on an idle GPU, so these share one process and one CUDA context.
 CUDA_MODULE = _on_torch("mt", "our_module", "cuda")
@@ -122,6 +129,12 @@ _RECOMPUTE = {
         *((name, RECOMPUTING, MODULE) for name in ("cpu", *METALS)),
     ]
 }
+_UNROUNDED = METALRNN._replace(tolerance=_INT8_TOLERANCE)
+_NARROW = (
+    Ratio("mr / float16", FLOAT16, (_UNROUNDED,)),
+    Ratio("mr / int8", INT8, (_UNROUNDED,)),
+)
+_NARROW_ON_CPU = (*_NARROW, Ratio("best int8 peer / int8", INT8, (TORCH_INT8, ORT_INT8)))
 _OVERSUBSCRIBED_CASES = (cases.TINY, cases.FORECAST, cases.SPEAKER, cases.TAGGER, cases.LM)
 
 COMPARISONS = (
@@ -149,6 +162,11 @@ COMPARISONS = (
         Comparison("recompute", device, "training", "Recompute", cases.RECOMPUTED, (ratio,))
         for device, ratio in _RECOMPUTE.items()
     ),
+    Comparison("narrow", "cpu", "inference", "Narrow weights", cases.NARROW, _NARROW_ON_CPU),
+    *(
+        Comparison("narrow", device, "inference", "Narrow weights", cases.NARROW, _NARROW)
+        for device in ("cuda", *METALS)
+    ),
     Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
     Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
     *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
@@ -164,6 +182,7 @@ SUITES = {
     "memory": ("cpu", "cuda", *METALS),
     "packed": ("cpu", "cuda", *METALS),
     "recompute": ("cpu", "cuda", *METALS),
+    "narrow": ("cpu", "cuda", *METALS),
     "sizes": ("cpu",),
     "cells": ("cpu",),
     "models": ("cpu",),

@@ -1,5 +1,6 @@
 """Trials of the kernel API: on NumPy arrays for the CPU, and on resident tensors for a GPU."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +13,16 @@ from metalrnn.backend import registry
 from metalrnn.backend.gpu.runtime import Runtime
 
 
-def recurrent(case: Case, device: str, training: bool) -> PreparedCall:
+def recurrent(
+    case: Case, device: str, training: bool, weight_dtype: str | None = None
+) -> PreparedCall:
     def place(array: Floats) -> Any:
         return array if device == "cpu" else mr.asarray(array, device=device)
 
     given, lengths = data(case), case.lengths()
     sizes = case.I, case.H, case.layers
-    bidirectional = case.directions == 2
-    lstm = mr.LSTM(*sizes, bidirectional=bidirectional, device=device, dtype=case.dtype)
+    types: dict[str, Any] = {"dtype": case.dtype, "weight_dtype": weight_dtype}
+    lstm = mr.LSTM(*sizes, bidirectional=case.directions == 2, device=device, **types)
     lstm.load_state_dict(given.weights)
     x, grad_y, h0, c0 = map(place, (given.x, given.grad_y, *given.state))
 
@@ -36,6 +39,10 @@ def recurrent(case: Case, device: str, training: bool) -> PreparedCall:
         return {name: np.asarray(values) for name, values in {"y": y, **named}.items()}
 
     return PreparedCall(_finished(train if training else infer, device), results)
+
+
+in_float16 = functools.partial(recurrent, weight_dtype="float16")
+in_int8 = functools.partial(recurrent, weight_dtype="int8")
 
 
 def matmul(case: Case, device: str, training: bool) -> PreparedCall:

@@ -1,5 +1,9 @@
 """Trials of ONNX Runtime, which only infers."""
 
+import functools
+import logging
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +17,7 @@ from metalrnn.backend.cpu.threads import get_num_threads
 from metalrnn.backend.spec import parameter_name
 
 
-def recurrent(case: Case, device: str, training: bool) -> PreparedCall:
+def recurrent(case: Case, device: str, training: bool, int8: bool = False) -> PreparedCall:
     given, layers = data(case), range(case.layers)
     feed = {"x0": given.x}
     for name, state in zip("hc", given.state, strict=True):
@@ -23,7 +27,8 @@ def recurrent(case: Case, device: str, training: bool) -> PreparedCall:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = get_num_threads()
     options.log_severity_level = 3  # errors only
-    model = _model(case, feed, outputs).SerializeToString()
+    graph = _model(case, feed, outputs)
+    model = _quantised(graph) if int8 else graph.SerializeToString()
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
     def results(returned: list[Floats]) -> dict[str, Floats]:
@@ -31,6 +36,19 @@ def recurrent(case: Case, device: str, training: bool) -> PreparedCall:
         return {"y": returned[0], "h": h, "c": c}
 
     return PreparedCall(lambda: session.run(outputs, feed), results)
+
+
+in_int8 = functools.partial(recurrent, int8=True)
+
+
+def _quantised(model: onnx.ModelProto) -> bytes:
+    from onnxruntime.quantization import quantize_dynamic
+
+    logging.disable(logging.WARNING)  # its advice on preparing a model is for other operators
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        quantize_dynamic(model, path)
+        return path.read_bytes()
 
 
 def _model(case: Case, feed: dict[str, Floats], outputs: list[str]) -> onnx.ModelProto:

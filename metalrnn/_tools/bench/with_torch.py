@@ -29,6 +29,20 @@ def our_module_recomputing(case: Case, device: str, training: bool) -> PreparedC
     return _finished(prepared, device, training)
 
 
+def module_in_int8(case: Case, device: str, training: bool) -> PreparedCall:
+    """Dynamic quantisation, which rounds the activations to eight bits as well."""
+    given, quantise = data(case), torch.ao.quantization.quantize_dynamic
+    with warnings.catch_warnings(action="ignore"):  # it is deprecated
+        rnn = quantise(nn.Sequential(_network(case).eval()))[0]  # type: ignore[no-untyped-call]
+    x, h0, c0 = map(torch.from_numpy, (given.x, *given.state))
+
+    def results(returned: Any) -> dict[str, Floats]:
+        y, (h, c) = returned
+        return _on_host({"y": y, "h": h, "c": c})
+
+    return _finished(PreparedCall(lambda: rnn(x, (h0, c0)), results), device, training)
+
+
 def module_without_tf32(case: Case, device: str, training: bool) -> PreparedCall:
     return _finished(_recurrent(case, device, training, ours=False), device, training, tf32=False)
 
