@@ -5,6 +5,8 @@ row are adjacent, unless their distance is passed too (`_step`). `right`, `weigh
 transposed have the target's type of weights. `scales` is read only if that is int8.
 """
 
+from itertools import product
+
 from metalrnn.refimpl.tuned.vector import narrow
 from metalrnn.refimpl.tuned.vector.code import Code, Int, Routine, Sum, Target, Vector
 
@@ -35,36 +37,45 @@ def tile(
     ahead_step: Int,  # how much of it to fetch with each turn of the loop over the depth
 ) -> None:
     """out = addend + left @ right, with every sum of a tile in a register."""
-    size, terms = code.vector_bytes, code.target.unroll
-    turns = depth // terms
+    size = code.vector_bytes
     # A tile of few rows is limited by its loads, so it does not prefetch.
     prefetches = max(vectors * size // CACHE_LINE, 1) if rows > TILE_ROWS // 2 else 0
     strip, stored = code.target.tile_vectors, code.lanes * narrow.itemsize(code.target)
     columns = [right + right_strip * (v // strip) + v % strip * stored for v in range(vectors)]
-    with code.loop(count) as index:
+    terms = code.target.unroll
+    turns = depth // terms
+
+    def add_up(factor: float) -> list[Vector]:
         sums = [[Sum(code) for _ in range(vectors)] for _ in range(rows)]
-        top = index * rows
         starts = [left + left_row * (top + r) for r in range(rows)]
 
         def add_terms(k: Int) -> None:
             weights = [narrow.load(code, column + k * right_row) for column in columns]
             for start, row in zip(starts, sums, strict=True):
-                element = narrow.factor(code, code.broadcast(start + k * code.itemsize))
+                element = code.broadcast(start + k * code.itemsize) * factor
                 for weight, total in zip(weights, row, strict=True):
                     total.add(element * weight)
 
-        with code.loop(turns) as turn:
-            for line in range(prefetches):
-                code.prefetch(ahead + (index * turns + turn) * ahead_step + line * CACHE_LINE)
-            for term in range(terms):
-                add_terms(turn * terms + term)
-        with code.loop(depth - turns * terms) as k:
-            add_terms(turns * terms + k)
-        for r, row in enumerate(sums):
-            for v, total in enumerate(row):
-                result = narrow.scaled(code, total.total(), scales + v * size)
-                result += code.load(addend + addend_row * (top + r) + v * size)
-                code.store(out + out_row * (top + r) + v * size, result)
+        done = turns * (terms if factor == 1 else 0)  # a second attempt is rare, and kept short
+        if factor == 1:
+            with code.loop(turns) as turn:
+                for line in range(prefetches):
+                    code.prefetch(ahead + (index * turns + turn) * ahead_step + line * CACHE_LINE)
+                for term in range(terms):
+                    add_terms(turn * terms + term)
+        with code.loop(depth - done) as k:
+            add_terms(done + k)
+        return [total.total() for row in sums for total in row]
+
+    def finish(totals: list[Vector], factor: float) -> None:
+        for total, (r, v) in zip(totals, product(range(rows), range(vectors)), strict=True):
+            result = narrow.scaled(code, total, scales + v * size, factor)
+            result += code.load(addend + addend_row * (top + r) + v * size)
+            code.store(out + out_row * (top + r) + v * size, result)
+
+    with code.loop(count) as index:
+        top = index * rows
+        narrow.take_sums(code, add_up, finish)
 
 
 def dots(
@@ -82,18 +93,25 @@ def dots(
 ) -> None:
     """out = addend + left @ weights.T, on weights that have not been packed."""
     lanes, weights_row = code.lanes, depth * narrow.itemsize(code.target)
-    with code.loop(rows) as r:
+
+    def add_up(factor: float) -> list[Vector]:
         sums = [Sum(code) for _ in range(lanes)]
         for first in range(0, lanes, _ROWS_AT_ONCE):
             units = range(first, min(first + _ROWS_AT_ONCE, lanes))
             starts = [weights + (width - 1).at_most(u) * weights_row for u in units]
             for offset in code.vectors_of(depth):
-                part = narrow.factor(code, code.load(left + r * left_row + offset))
+                part = code.load(left + r * left_row + offset) * factor
                 for unit, start in zip(units, starts, strict=True):
                     sums[unit].add(part * narrow.load(code, start + narrow.at(code, offset)))
-        result = _lane_sums([total.total() for total in sums])
+        return [_lane_sums([total.total() for total in sums])]
+
+    def finish(totals: list[Vector], factor: float) -> None:
         for _ in code.whole_or_masked(width):
-            code.store(out + r * out_row, narrow.scaled(code, result, scales) + code.load(addend))
+            result = narrow.scaled(code, totals[0], scales, factor)
+            code.store(out + r * out_row, result + code.load(addend))
+
+    with code.loop(rows) as r:
+        narrow.take_sums(code, add_up, finish)
 
 
 def _lane_sums(vectors: list[Vector]) -> Vector:

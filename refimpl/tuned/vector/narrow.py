@@ -1,5 +1,8 @@
 """Reads weights of the target's type as floats. backend/weight_types.py has their layouts."""
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -8,9 +11,7 @@ from metalrnn.refimpl.tuned.vector.code import Code, Int, Target, Vector
 
 # "float16 by bits" is for a CPU that has no instruction for it, where LLVM would call a library.
 _ITEMSIZES = {"float16": 2, "float16 by bits": 2, "bfloat16": 2, "int8": 1}
-# Sums of int8 terms are kept this much too small until they are scaled. Their whole numbers are
-# larger than the weights that they stand for, and could make the sum of a huge input overflow.
-_HEADROOM = 2.0**24
+_HEADROOM = 2.0**24  # see `take_sums`
 
 
 def itemsize(target: Target) -> int:
@@ -33,13 +34,35 @@ def load(code: Code, address: Int) -> Vector:
     return Vector(code, builder.bitcast(bits, floats))
 
 
-def factor(code: Code, vector: Vector) -> Vector:
-    """What to multiply weights by, in a sum that `scaled` will finish."""
-    return vector * (1 / _HEADROOM) if code.target.weights == "int8" else vector
+def take_sums(
+    code: Code,
+    add_up: Callable[[float], list[Vector]],  # the sums of the weights times inputs times a factor
+    finish: Callable[[list[Vector], float], None],  # takes those sums, and that factor
+) -> None:
+    """Whole numbers are larger than the weights that they stand for, so in int8 the sum of a huge
+    input can overflow before it is scaled. Then it is taken again, on smaller inputs.
+    """
+    totals = add_up(1.0)
+    if code.target.weights != "int8":
+        return finish(totals, 1.0)
+    with code.builder.if_else(_is_finite(functools.reduce(operator.add, totals))) as (fits, again):
+        with fits:
+            finish(totals, 1.0)
+        with again:
+            finish(add_up(1 / _HEADROOM), 1 / _HEADROOM)
 
 
-def scaled(code: Code, total: Vector, scales: Int) -> Vector:
-    return total * (code.load(scales) * _HEADROOM) if code.target.weights == "int8" else total
+def scaled(code: Code, total: Vector, scales: Int, factor: float) -> Vector:
+    return total * (code.load(scales) * (1 / factor)) if code.target.weights == "int8" else total
+
+
+def _is_finite(vector: Vector) -> Any:
+    """Whether every lane is."""
+    code, builder = vector.code, vector.code.builder
+    exponents = _words(code, 0x7F800000)
+    own = builder.and_(builder.bitcast(vector.value, exponents.type), exponents)
+    lanes = builder.bitcast(builder.icmp_signed("==", own, exponents), ir.IntType(code.lanes))
+    return builder.icmp_signed("==", lanes, lanes.type(0))
 
 
 def widen(
