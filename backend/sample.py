@@ -32,11 +32,9 @@ class Sample:
         self.resets = np.arange(T * B).reshape(T, B) % 7 == 6
         shapes, scale = self.network.weight_shapes(), spec.hidden_size**-0.5
         self.weights = {name: random(shape, scale) for name, shape in shapes.items()}
-        self.narrow = {}  # as the forward pass takes them. `weights` has the same values
         for name, shape in shapes.items():
-            if kind := spec.type_of(name):
-                self.narrow[name] = kind.narrowed(self.weights[name])
-                self.weights[name] = kind.widened(self.narrow[name], shape)
+            if kind := spec.type_of(name):  # `Trial` can then narrow them with no loss
+                self.weights[name] = kind.widened(kind.narrowed(self.weights[name]), shape)
 
 
 class Trial:
@@ -50,9 +48,10 @@ class Trial:
         state = [*sample.state, None][:2]
         given = [sample.x, *state, sample.lengths, sample.resets, None, *sample.weights.values()]
         self._inputs = [*map(upload, given)]
-        own = dict(zip(sample.weights, self._inputs[FIRST_WEIGHT:], strict=True))
-        own |= {name: upload(array) for name, array in sample.narrow.items()}
-        self._forward_inputs = [*self._inputs[:FIRST_WEIGHT], *own.values()]
+        self._forward_inputs = self._inputs.copy()  # the backward pass takes no narrow weights
+        for number, (name, values) in enumerate(sample.weights.items(), start=FIRST_WEIGHT):
+            if kind := sample.network.first.type_of(name):
+                self._forward_inputs[number] = upload(kind.narrowed(values))
         self._incoming = [*map(upload, [sample.grad_y, *sample.grad_state])]
         self._wanted = tuple(a is not None and a.dtype.kind == "f" for a in given)
         self._outputs: dict[Mode, list[Array]] = {}

@@ -10,6 +10,7 @@ from matplotlib.image import imread
 import metalrnn as mr
 from examples import vad
 from tests.examples.voice import SPEECH, voice
+from tools import rounding
 
 
 @functools.cache
@@ -35,6 +36,12 @@ def test_probabilities_match_the_makers_model(device, chunk):
     assert got.shape == want.shape
     assert np.abs(got - want).max() <= 1e-4
     assert {name for name, _ in profile.kernels} == {device}
+
+
+def test_int8_weights_move_the_probabilities_less_than_the_peers_do():
+    largest = {name: error.max() for name, error in rounding.errors(voice(16000)).items()}
+    peers = min(largest["torch int8"], largest["ONNX Runtime int8"])
+    assert 0 < largest["metalrnn float16"] < 1e-3 and largest["metalrnn int8"] < peers < 1
 
 
 def run(tmp_path, *arguments):

@@ -55,6 +55,12 @@ def assert_same_layer(layer, model):
     assert_same_bits(layer.state_dict(), mr.from_onnx(model, device="cpu").state_dict())
 
 
+def test_weights_can_be_rounded_on_the_way_in():
+    model = model_of("RNN")
+    got = mr.from_onnx(model, weight_dtype="float16").state_dict()["weight_hh_l0"]
+    assert np.array_equal(got, mr.from_onnx(model).state_dict()["weight_hh_l0"].astype("f2"))
+
+
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("direction", ["forward", "bidirectional"])
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN", "RNN Relu"])

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import metalrnn as mr
-from metalrnn.backend import cells
-from metalrnn.backend.cpu import choice
+from metalrnn.backend import cells, programs
+from metalrnn.backend.cpu import choice, machine
+from metalrnn.backend.cpu.job_layout import job_layout
 from metalrnn.backend.gpu.rnn import loops
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferring
 from tests.support import (
@@ -80,15 +81,30 @@ def test_a_huge_input_does_not_overflow_before_it_is_scaled(device, weight_dtype
     options = {"nonlinearity": "relu", "device": device, "weight_dtype": weight_dtype}
     module = mr.RNN(7, 21, seed=1, **options)
     case = random_case(module, 2, 3)
-    check(module, 2, 3, x=case["x"] * np.float32(1e37), h0=case["h0"] * np.float32(1e37))
+    for method in "packed", "in_place":
+        with preferring(choice.kernel_name(cells.RNN_RELU, False, method, "serial")):
+            check(module, 2, 3, **{name: case[name] * np.float32(1e37) for name in ("x", "h0")})
 
 
-def test_every_float16_is_read_exactly(device):
+def check_every_float16(device):
     values = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32).reshape(-1, 248)
     weights = {"weight_ih_l0": values, "weight_hh_l0": np.zeros((128, 128))}
     options = {"nonlinearity": "relu", "device": device, "weight_dtype": "float16"}
     y, _ = mr.RNN.from_state_dict(weights, **options)(np.eye(248, dtype=np.float32)[None])
     np.testing.assert_array_equal(y[0], values.T)
+
+
+def test_every_float16_is_read_exactly(device):
+    check_every_float16(device)
+
+
+def test_a_cpu_with_no_instruction_for_float16_reads_it_exactly(monkeypatch, request):
+    monkeypatch.setattr(machine, "converts_float16", lambda: False)
+    for clear in job_layout.cache_clear, programs.forget:
+        clear()
+        request.addfinalizer(clear)
+    check_every_float16("cpu")
+    check(mr.GRU(7, 21, device="cpu", weight_dtype="float16"), 5, 3)
 
 
 def test_only_the_two_matrices_are_rounded():

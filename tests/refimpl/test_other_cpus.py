@@ -54,6 +54,20 @@ def test_tiles_for_apple_silicon_use_vector_fmas_and_spill_nothing(itemsize):
         assert not re.search(r"\b(sp|x29|st[rp]|fmul\S*|fmadd)\b", loop), loop
 
 
+@pytest.mark.parametrize(
+    ("weights", "widening"), [("float16", "fcvtl"), ("bfloat16", "shll"), ("int8", "scvtf.4s")]
+)
+def test_narrow_weights_on_apple_silicon_are_widened_once_and_spill_nothing(weights, widening):
+    target = target_for(APPLE_FEATURES, 4)._replace(weights=weights)
+    for rows, routine in [
+        *((shape[0], Routine(matrix.tile, shape)) for shape in [(1, 4), (2, 4), (6, 2)]),
+        (1, Routine(matrix.dots)),
+    ]:
+        loop, fmas = busiest_loop(routine, target, APPLE, "fmla.4s")
+        assert 0 < fmas == rows * loop.count(widening), loop
+        assert not re.search(r"\b(sp|x29|st[rp]|bl|fmul\S*)\b", loop), loop
+
+
 def test_a_tile_that_is_too_large_is_seen_to_spill():
     routine = Routine(matrix.tile, (6, 4))
     loop, _ = busiest_loop(routine, target_for(APPLE_FEATURES, 4), APPLE, "fmla.4s")

@@ -28,7 +28,7 @@ def recurrent(case: Case, device: str, training: bool, int8: bool = False) -> Pr
     options.intra_op_num_threads = get_num_threads()
     options.log_severity_level = 3  # errors only
     graph = _model(case, feed, outputs)
-    model = _quantised(graph) if int8 else graph.SerializeToString()
+    model = quantised(graph) if int8 else graph.SerializeToString()
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
     def results(returned: list[Floats]) -> dict[str, Floats]:
@@ -41,7 +41,7 @@ def recurrent(case: Case, device: str, training: bool, int8: bool = False) -> Pr
 in_int8 = functools.partial(recurrent, int8=True)
 
 
-def _quantised(model: onnx.ModelProto) -> bytes:
+def quantised(model: onnx.ModelProto) -> bytes:
     from onnxruntime.quantization import quantize_dynamic
 
     logging.disable(logging.WARNING)  # its advice on preparing a model is for other operators

@@ -11,6 +11,7 @@ from metalrnn.backend.cpu import choice, machine, planner
 from metalrnn.backend.cpu.job_layout import job_layout
 from metalrnn.backend.preference import preferring
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
+from metalrnn.backend.weight_types import NARROW, WeightType
 from metalrnn.refimpl.tuned.vector.code import target_for
 from tests.support import (
     assert_all_close,
@@ -104,6 +105,17 @@ def test_every_vector_width_is_right(width, rng):
     for kind, method in itertools.product(KINDS, ("packed", "in_place")):
         with preferring(*both_passes((method, "units"))):
             check_against_reference(make(kind), 8, 11, **ragged(rng, 8, 11))
+
+
+@pytest.mark.parametrize("width", ["+neon"], indirect=True)
+@pytest.mark.parametrize("kind", NARROW, ids=lambda kind: kind.name)
+def test_narrow_weights_are_right_in_every_way_with_neons_tiles(width, kind):
+    """Half-precision modules have their biases and projection narrow too, and pack in each call."""
+    other = WeightType.WIDE if kind is WeightType.INT8 else kind
+    for way, (P, B) in itertools.product(choice.ways(), [(0, 1), (0, 8), (21, 2)]):
+        spec = LayerSpec(cells.LSTM, 19, 37, P, 2, True, np.dtype("float32"), kind, other)
+        with preferring(choice.kernel_name(cells.LSTM, False, *way)):
+            assert selfcheck.layer_failure(registry.get("cpu"), spec, T=6, B=B) is None
 
 
 @pytest.mark.parametrize("B", [1, 2, 3, 7])

@@ -1,0 +1,1 @@
+"""Scripts that use metalrnn. The tests and tools import them too."""
