@@ -49,7 +49,7 @@ def _torchs(lstm: nn.LSTM) -> Layer:
 
 def _onnx_runtimes(lstm: nn.LSTM, example: Tensor) -> Layer:
     file = io.BytesIO()
-    torch.onnx.export(lstm, (example,), file, input_names=["x"], dynamo=False)
+    torch.onnx.export(lstm, (example,), file, input_names=["x"], dynamo=False)  # type: ignore[arg-type]
     session = onnxruntime.InferenceSession(quantised(onnx.load_from_string(file.getvalue())))
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 

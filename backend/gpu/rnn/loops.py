@@ -60,7 +60,7 @@ NARROW_RESIDENT = [
     Resident(256, 1, 16, narrow=True),
     Resident(256, 2, 16, narrow=True),
 ]
-NARROW_UNITS = 128  # layers of a smaller class gain too little to have tuning of their own
+NARROW_UNITS = 65  # smaller layers gain too little to have tuning of their own
 TILED = [Tiled(1), Tiled(4), Tiled(8)]
 # The forward pass's product is wide and shallow, and the backward pass's narrow and deep.
 SPREAD = {
@@ -130,7 +130,7 @@ def problem(which: Pass, spec: LayerSpec, B: int) -> str:
     """The class of a call, by what bears on the choice of loop."""
     cell = f"projected {spec.cell.name}" if spec.proj_size else spec.cell.name
     units = next((size for size in TUNED_SIZES if spec.hidden_size <= size), "any")
-    if spec.matrix_type and size_class(spec.hidden_size) >= NARROW_UNITS:
+    if spec.matrix_type and spec.hidden_size >= NARROW_UNITS:
         cell += f" in {_itemsize(spec)}-byte weights"
     return f"{which} {cell} H<={units} B*D<={size_class(B * spec.directions, 4)}"
 
