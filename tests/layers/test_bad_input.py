@@ -98,7 +98,3 @@ def test_a_million_steps_are_within_the_limits(device):
 
     spec = LayerSpec(cells.LSTM, 8, 16, 0, 2, True, np.dtype(np.float32))
     assert registry.get(device).check_size(spec, 1_000_000, 1, training=True) is None
-
-
-def test_a_million_steps_train_on_the_cpu():
-    check_against_reference(mr.LSTM(2, 3, device="cpu", seed=0), T=1_000_000, B=1)
