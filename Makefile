@@ -10,9 +10,9 @@ demo: .venv-demo/ready
 	$(DEMO)/metalrnn demo $(ARGS)
 
 test: .venv/ready
-	$(DEV)/python -m pytest -n auto $(ARGS)
+	$(DEV)/python -m pytest -n auto --dist worksteal $(ARGS)
 ifeq ($(ARGS),)
-	$(DEV)/python -m pytest -n auto -p tests.pytorch.internals tests/pytorch
+	$(DEV)/python -m pytest -n auto --dist worksteal -p tests.pytorch.internals tests/pytorch
 endif
 
 # The CPU kernels as NEON code, under qemu. It shows wrong code, but neither speed nor weak memory

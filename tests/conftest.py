@@ -1,12 +1,17 @@
 """The suite runs on every device that is present. `--device` and `--without-device` narrow it."""
 
+import gc
 import importlib
+import os
 
 import numpy as np
 import pytest
 
 import metalrnn as mr
 from metalrnn.backend.cpu import memory
+
+# Torch's idle OpenMP threads would spin, on cores that other test processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # "emulator-direct" differs from "emulator" only in its launcher. So unless it is asked for by name,
 # it gets only the tests whose ids start like these.
@@ -16,6 +21,14 @@ FOR_EMULATOR_DIRECT = (
     "tests/tensors/test_recurrent.py",
     "tests/tools/fuzz/test_devices.py::test_a_gpu_is_clean",
 )
+
+
+def pytest_configure():
+    gc.set_threshold(20_000)  # at Python's own, collecting takes a tenth of the suite's time
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks through all of torch again
 
 
 def pytest_addoption(parser):

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import os
 import re
 import subprocess
 import sys
@@ -84,6 +85,7 @@ rnn, x = mr.RNN(3, 5, device="cpu"), np.random.default_rng(0).normal(size=(4, 2,
 from metalrnn import refimpl
 assert abs(rnn(x)[0] - refimpl.rnn_forward(rnn.state_dict(), x)[0]).max() < 2e-5
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    quick = os.environ | {"NUMBA_OPT": "0"}  # the kernels are compiled for this one call
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=quick)
     assert done.returncode == 0, done.stderr
     assert "each process compiles metalrnn's CPU kernels" in done.stderr
