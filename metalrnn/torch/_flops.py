@@ -30,7 +30,10 @@ def _forward(*arguments: Any, **_: Any) -> int:
 
 @register_flop_formula(torch.ops.metalrnn.rnn_backward, get_raw=True)
 def _backward(*arguments: Any, **_: Any) -> int:
-    """A matrix takes one product for its own gradient, and one for that of what it multiplies."""
+    """A matrix takes one product for its own gradient, and one for that of what it multiplies.
+
+    With `recompute` it takes its forward product again too.
+    """
     options, inputs, (_kept, _grads, needed) = _operators.unpack(arguments)
     elements, input_needs_one, state_needs_one = 0, needed[X], any(needed[X + 1 : LENGTHS])
     layers = zip(weights_by_layer(options, inputs), weights_by_layer(options, needed), strict=True)
@@ -40,6 +43,8 @@ def _backward(*arguments: Any, **_: Any) -> int:
             for field, weight in weights.items():
                 if weight.dim() == 2:
                     passes_on = input_needs_one if field == "weight_ih" else runs
-                    elements += weight.numel() * (own[field] + passes_on)
+                    elements += weight.numel() * (
+                        own[field] + passes_on + (runs and options.recompute)
+                    )
         input_needs_one = runs
     return 2 * _tokens(options, inputs) * elements

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.flop_counter import FlopCounterMode
 
 import metalrnn.torch as mt
 from tests.pytorch.support import (
@@ -99,6 +100,27 @@ def test_autograd_keeps_little_besides_the_input():
     x = torch.randn(400, 3, I)
     usual, lean = (kept_floats(mt.LSTM(I, H, recompute=r), x) - x.numel() for r in (False, True))
     assert lean < usual / 25
+
+
+def test_half_precision_weights_get_the_gradients_that_they_get_without(target):
+    module, results = nn.LSTM(I, H, bidirectional=True).half(), []
+    x = torch.randn(9, 3, I).half().to(target.home)
+    for kind in (Target, Recomputing):
+        own = kind(*target).convert(module)
+        y = own(x)[0]
+        results.append([y, *torch.autograd.grad(y.square().sum(), list(own.parameters()))])
+    torch.testing.assert_close(*results)
+
+
+def test_the_flop_counter_sees_a_second_forward_pass():
+    def flops(recompute, backward=True):
+        with FlopCounterMode(display=False) as counter:
+            y, _ = mt.GRU(I, H, num_layers=2, recompute=recompute)(torch.randn(9, 3, I))
+            if backward:
+                y.sum().backward()
+        return counter.get_total_flops()
+
+    assert flops(True) - flops(False) == flops(False, backward=False) > 0
 
 
 def test_the_setting_lives_through_reverted_and_a_pickle_and_goes_with_revert():
