@@ -26,10 +26,14 @@ def of_state(axes: str) -> str:
     return "TBF" if axes == PACKED else axes.replace("BT", "TB")
 
 
+def state_leading(axes: str, planes: int, B: Any) -> tuple[Any, ...]:
+    """The sizes of a state's axes before its last. It has a plane for each layer and direction."""
+    return tuple(planes if axis == "T" else B for axis in of_state(axes)[:-1])
+
+
 def state_shapes(network: NetworkSpec, axes: str, B: Any) -> list[tuple[Any, ...]]:
     """The caller's shapes of h, and of c if there is one."""
-    sizes = {"T": network.num_layers * network.first.directions, "B": B}
-    leading = [sizes[axis] for axis in of_state(axes)[:-1]]
+    leading = state_leading(axes, network.num_layers * network.first.directions, B)
     return [(*leading, size) for size in network.first.state_sizes()]
 
 

@@ -78,10 +78,7 @@ class MpsLauncher:
             message = f"device {self.name!r} cannot compile kernel {shader.name}:\n{error}"
             raise DeviceError(message) from None
         if (granted := kernel.max_threads_per_threadgroup) < shader.threads:
-            raise DeviceError(
-                f"kernel {shader.name} needs threadgroups of {shader.threads} threads, "
-                f"but device {self.name!r} grants {granted}"
-            )
+            raise apple.too_few_threads(self.name, shader.name, shader.threads, granted)
         return _Pipeline(shader, kernel)
 
     def granted_threads(self, pipeline: _Pipeline) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.func import debug_unwrap
 
 from metalrnn.backend import cells
-from metalrnn.backend.axes import PACKED, of_sequence, of_state, steps_and_rows
+from metalrnn.backend.axes import PACKED, of_sequence, of_state, state_leading, steps_and_rows
 from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
 from metalrnn.backend.weight_types import WeightType
 
@@ -57,10 +57,18 @@ def result_count(options: Options) -> int:
 
 def state_shapes(options: Options, B: int) -> list[tuple[int, ...]]:
     """The shapes of h and of any c. The sizes may be a tracer's symbols."""
-    layers = (options.num_layers * options.directions,) if "T" in options.axes else ()
-    leading = (*layers, B) if "B" in options.axes else layers
+    leading = state_leading(options.axes, options.num_layers * options.directions, B)
     h = (*leading, options.proj_size or options.hidden_size)
     return [h, (*leading, options.hidden_size)] if has_c(options) else [h]
+
+
+def transposed_counts(counts: Tensor) -> Tensor:
+    """A packed batch's lengths from its batch sizes, or its batch sizes from its lengths.
+
+    Row b takes the steps that have more than b rows, and step t has the rows that are longer than
+    t. `counts` is on the CPU, and never rises.
+    """
+    return torch.searchsorted(-counts, -torch.arange(int(counts[0]), device="cpu"))
 
 
 def weight_fields(bias: bool, projects: bool) -> tuple[str, ...]:

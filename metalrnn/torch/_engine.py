@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +25,7 @@ from metalrnn.torch._call import (
     check_alike,
     check_shapes,
     result_count,
+    transposed_counts,
     widened,
 )
 from metalrnn.torch._internals import is_profiling
@@ -129,8 +129,8 @@ class Engine:
         tables, (lengths, starts) = self._binder.tables, inputs[LENGTHS:SEED]
         if again and starts is not None:
             return [checked(table).to(tables, torch.int32) for table in (lengths, starts)]
-        values = np.from_dlpack(checked(lengths).to(CPU, torch.int64))
-        found = values.astype(np.int32), _starts(values, len(inputs[0]))
+        lengths = checked(lengths).to(CPU, torch.int64)
+        found = np.from_dlpack(lengths).astype(np.int32), _starts(lengths, len(inputs[0]))
         return [_indices.send(torch.from_numpy(table), tables) for table in found]
 
     def _lengths(self, x: Tensor, lengths: Tensor, again: bool) -> Tensor:
@@ -150,15 +150,16 @@ def _on_halves(work: Pass, half: WeightType) -> Pass:
     return work._replace(network=work.network._replace(first=first))
 
 
-def _starts(lengths: NDArray[Any], tokens: int) -> NDArray[np.int32]:
+def _starts(lengths: Tensor, tokens: int) -> NDArray[np.int32]:
     """Each step's first token, and then the number of tokens."""
-    is_sorted = lengths.ndim == 1 and lengths.size and (np.diff(lengths, append=1) <= 0).all()
-    if not is_sorted or lengths.sum() != tokens or tokens >= 2**31:
+    values = np.from_dlpack(lengths)
+    is_sorted = values.ndim == 1 and values.size and (np.diff(values, append=1) <= 0).all()
+    if not is_sorted or values.sum() != tokens or tokens >= 2**31:
         raise RuntimeError(
             f"the lengths of packed input must be positive, never rise, and add up to its {tokens} "
-            f"tokens, which must be fewer than 2**31; got {lengths}"
+            f"tokens, which must be fewer than 2**31; got {values}"
         )
-    rows = np.searchsorted(-lengths, -np.arange(lengths[0]))  # how many are longer than t
+    rows = np.from_dlpack(transposed_counts(lengths))
     return np.concatenate([[0], rows]).cumsum(dtype=np.int32)
 
 

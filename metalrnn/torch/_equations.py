@@ -19,6 +19,7 @@ from metalrnn.torch._call import (
     initial_state,
     results_as_given,
     time_major,
+    transposed_counts,
     weights_by_layer,
 )
 
@@ -58,9 +59,7 @@ def run(options: Options, inputs: Inputs) -> list[Tensor]:
 def _steps(axes: str, x: Tensor, lengths: Tensor | None, resets: Tensor | None) -> _Steps:
     valid = None
     if lengths is not None and axes == PACKED:
-        lengths = lengths.cpu()
-        taken = torch.arange(int(lengths[0]), device="cpu")[:, None] < lengths
-        return _Steps(batch_sizes=[int(rows) for rows in taken.sum(1)])
+        return _Steps(batch_sizes=[int(rows) for rows in transposed_counts(lengths.cpu())])
     if lengths is not None:
         times = torch.arange(x.shape[0], device=x.device)
         valid = times[:, None, None] < lengths.to(x.device).reshape(-1, 1)

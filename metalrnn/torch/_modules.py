@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from metalrnn import _checks
+from metalrnn.backend import cells
 from metalrnn.backend.axes import PACKED
 from metalrnn.backend.spec import parameter_name
 from metalrnn.torch import _arguments, _internals
@@ -251,6 +252,6 @@ class RNNCell(_SingleStep, nn.RNNCell):
 
     @property
     def _cell(self) -> str:  # type: ignore[override]
-        if self.nonlinearity not in ("tanh", "relu"):
+        if self.nonlinearity not in cells.RNN_BY_NONLINEARITY:
             raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
-        return f"rnn_{self.nonlinearity}"
+        return cells.RNN_BY_NONLINEARITY[self.nonlinearity].name

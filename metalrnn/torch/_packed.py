@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from metalrnn.torch import _autograd
+from metalrnn.torch._call import transposed_counts
 
 
 def as_input(packed: PackedSequence) -> tuple[Tensor, Tensor | None]:
@@ -23,7 +24,7 @@ def as_input(packed: PackedSequence) -> tuple[Tensor, Tensor | None]:
     T, B = len(sizes), sizes[0]
     if sizes[-1] == B:
         return data.reshape(T, B, data.shape[1]), None
-    return data, _lengths(batch_sizes, B)
+    return data, transposed_counts(batch_sizes)
 
 
 @torch.library.custom_op("metalrnn::packed_lengths", mutates_args=())
@@ -33,18 +34,13 @@ def _packed_lengths(
     sorted_indices: Tensor | None,
     unsorted_indices: Tensor | None,
 ) -> Tensor:
-    B = _checked_sizes(data, batch_sizes, sorted_indices, unsorted_indices)[0]
-    return _lengths(batch_sizes, B)
+    _checked_sizes(data, batch_sizes, sorted_indices, unsorted_indices)
+    return transposed_counts(batch_sizes)
 
 
 @_packed_lengths.register_fake
 def _packed_lengths_fake(data: Tensor, batch_sizes: Tensor, *orders: Tensor | None) -> Tensor:
     return batch_sizes.new_empty(torch.library.get_ctx().new_dynamic_size(min=1))
-
-
-def _lengths(batch_sizes: Tensor, B: int) -> Tensor:
-    """Row b takes the steps that have more than b rows."""
-    return torch.searchsorted(-batch_sizes, -torch.arange(B, device="cpu"))
 
 
 def _checked_sizes(

@@ -242,7 +242,7 @@ def test_a_dropped_launch_raises_in_its_own_call_and_the_device_stays_usable(mps
 
 @pytest.mark.parametrize(
     ("fault", "value", "cause"),
-    [("drops", lambda name: True, "did not finish"), ("thread_limit", 16, "grants 16")],
+    [("drops", lambda name: True, "did not finish"), ("thread_limit", 16, "granted 16")],
 )
 def test_a_gpu_that_fails_the_self_check_gives_way_to_the_cpu(mps, fault, value, cause):
     setattr(mps, fault, value)
