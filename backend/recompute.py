@@ -40,6 +40,15 @@ def checkpoints_shape(spec: LayerSpec, B: Any) -> tuple[Any, ...]:
     return MAX_WINDOWS - 1, spec.directions * B, sum(spec.state_sizes())
 
 
+def check_size(
+    device: Device, spec: LayerSpec, T: int, B: int, training: bool, recompute: bool
+) -> None:
+    """`Device.check_size` for a dense call. With `recompute`, only a window has activations."""
+    device.check_size(spec, T, B, training and not recompute)
+    if recompute and T:
+        device.check_size(spec._replace(directions=1), math.ceil(T / _window_count(T)), B, True)
+
+
 class Recomputing:
     """Stands in for a device's `Planner.forward` and `backward`, with checkpoints as `saved`."""
 
@@ -81,15 +90,19 @@ class Recomputing:
             yield _Direction(self._device, builder, layer, checkpoints, index)
 
 
+def _window_count(T: int) -> int:
+    return min(math.isqrt(T), MAX_WINDOWS)
+
+
 def _windows(layer: LayerInputs, reverse: bool) -> list[Window]:
-    """About √T windows of equal size, and at most `MAX_WINDOWS`.
+    """Windows of about equal size.
 
     They follow from the call's shape alone, so both passes find the same ones. A program does not
     know the lengths of packed input. But its rows are sorted, so at most tokens / (t + 1) of them
     reach step t.
     """
     T, B, tokens = layer.sizes()
-    count = min(math.isqrt(T), MAX_WINDOWS)
+    count = _window_count(T)
 
     def rows_at(step: int) -> int:
         return min(B, tokens // (step + 1))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from metalrnn.backend import registry
 from metalrnn.backend.arrays import DType
 from metalrnn.backend.protocol import Device
+from metalrnn.backend.recompute import check_size
 from metalrnn.backend.spec import LayerSpec
 
 
@@ -25,14 +26,16 @@ def resident(name: str, dtype: DType, device: Device) -> Device:
     return device
 
 
-def fastest(gpu: Device, specs: Sequence[LayerSpec], T: int, B: int, training: bool) -> Device:
+def fastest(
+    gpu: Device, specs: Sequence[LayerSpec], T: int, B: int, training: bool, recompute: bool
+) -> Device:
     """The GPU or the CPU, whichever should finish a call on host data first."""
     cpu = registry.get("cpu")
     if gpu is cpu:
         return cpu
     try:
         for spec in specs[:2]:
-            gpu.check_size(spec, T, B, training)
+            check_size(gpu, spec, T, B, training, recompute)
     except ValueError:
         return cpu
     return min(

@@ -18,6 +18,7 @@ from metalrnn.backend.arrays import Array
 from metalrnn.backend.axes import state_shapes, steps_and_rows
 from metalrnn.backend.program import LENGTHS, RESETS, SEED
 from metalrnn.backend.protocol import Device
+from metalrnn.backend.recompute import check_size
 from metalrnn.backend.spec import NetworkSpec
 
 _NAMES = ("x", "h0", "c0", "lengths", "resets")
@@ -180,11 +181,11 @@ class Caller:
         if resident is not None:
             device = _placement.resident(self.asked_for, self.dtype, resident)
         elif self.asked_for == "auto":
-            device = _placement.fastest(self.home, specs, T, B, training)
+            device = _placement.fastest(self.home, specs, T, B, training, recompute)
         else:
             device = self.home
         for spec in specs[:2]:  # the later layers are all alike
-            device.check_size(spec, T, B, training and not recompute)
+            check_size(device, spec, T, B, training, recompute)
         return device
 
 

@@ -156,3 +156,13 @@ def test_each_call_goes_where_it_should_be_faster(mac, monkeypatch):
     check_against_reference(module, T=6, B=2)
     monkeypatch.setattr(gpu.launcher, "max_buffer_bytes", 4096)
     assert devices_used(module, T=600, B=2) == {"cpu"}
+
+
+@pytest.mark.parametrize(("recompute", "used"), [(False, "cpu"), (True, "metal")])
+def test_recompute_keeps_a_long_call_on_the_gpu(mac, monkeypatch, recompute, used):
+    module, gpu = mr.LSTM(3, 4), registry.get("metal")
+    monkeypatch.setattr(gpu, "estimate_seconds", lambda *_: 0.0)
+    monkeypatch.setattr(gpu.launcher, "max_buffer_bytes", 2**16)
+    with mr.profile() as p:
+        module.forward(np.ones((400, 2, 3), np.float32), recompute=recompute)
+    assert {name for name, _ in p.kernels} == {used}
