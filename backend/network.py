@@ -25,7 +25,16 @@ from metalrnn.backend.program import (
     Signature,
     X,
 )
-from metalrnn.backend.protocol import Boundaries, Device, LayerGradients, LayerInputs, State
+from metalrnn.backend.protocol import (
+    BackwardPass,
+    Boundaries,
+    Device,
+    Dropout,
+    ForwardPass,
+    LayerGradients,
+    LayerInputs,
+    State,
+)
 from metalrnn.backend.recompute import Recomputing, checkpoints_shape
 from metalrnn.backend.spec import NetworkSpec, Weights
 
@@ -120,14 +129,13 @@ class _Network:
         else:
             between = saved[count:] or [builder.scratch(y_shape, dtype) for _ in range(count - 1)]
             sequences = [x, *between, y or builder.scratch(y_shape, dtype)]
+            passes = []
             for index, spec in enumerate(self._specs):
-                self._dropout(sequences[index], index)
                 start, end = self._rows_of(initial, index), self._rows_of(final, index)
                 layer = LayerInputs(spec, weights[index], sequences[index], start, bounds)
-                activations = saved[index] if training else None
-                self._passes.forward(
-                    builder, layer, packed[index], sequences[index + 1], end, activations, every_c
-                )
+                own_y, activations = sequences[index + 1], saved[index] if training else None
+                passes.append(ForwardPass(layer, packed[index], own_y, end, activations, every_c))
+            self._forward_layers(passes)
         states = [_as_given(self._state_axes, part) for part in final]
         states += [_as_given(self._axes, every_c)] if every_c else []
         return [*([_as_given(self._axes, y)] if y else []), *states, *saved]
@@ -154,7 +162,7 @@ class _Network:
             lowest = 0
             while min(found) >= FIRST_WEIGHT and not any(map(any, grad_weights[lowest])):
                 lowest += 1
-            sequences = [x, *saved[count:]]
+            sequences, passes = [x, *saved[count:]], list[BackwardPass]()
             for index in reversed(range(lowest, count)):
                 spec, own_x = self._specs[index], sequences[index]
                 grad_x = builder.scratch(own_x.shape, dtype) if index > lowest else found.get(X)
@@ -163,21 +171,50 @@ class _Network:
                 own = LayerGradients(
                     grad_x, self._rows_of(grad_initial, index), grad_weights[index]
                 )
-                self._passes.backward(builder, layer, saved[index], grad_y, end, own, grad_every_c)
-                if grad_x:
-                    self._dropout(grad_x, index)
+                passes.insert(0, BackwardPass(layer, saved[index], grad_y, end, own, grad_every_c))
                 grad_y = grad_x
+            self._backward_layers(passes, lowest)
         axes = {X: self._axes, H0: self._state_axes, C0: self._state_axes}
         return [_as_given(axes[n], view) if n in axes else view for n, view in found.items()]
+
+    def _forward_layers(self, passes: Sequence[ForwardPass]) -> None:
+        """From the lowest up, one layer at a time unless the device takes several."""
+        builder, index = self.builder, 0
+        while index < len(passes):
+            self._dropout(passes[index].layer.x, index)
+            taken = 0
+            if not self._signature.recompute:
+                taken = self._planner.forward_together(builder, passes[index:], self._drops(index))
+            if not taken:
+                self._passes.forward(builder, *passes[index])
+            index += taken or 1
+
+    def _backward_layers(self, passes: Sequence[BackwardPass], lowest: int) -> None:
+        """The same from the top down to the layer `lowest`, which is the first in `passes`."""
+        builder, left = self.builder, len(passes)
+        while left:
+            taken = 0
+            if not self._signature.recompute:
+                taken = self._planner.backward_together(builder, passes[:left], self._drops(lowest))
+            if not taken:
+                self._passes.backward(builder, *passes[left - 1])
+            left -= taken or 1
+            if grad_x := passes[left].gradients.x:
+                self._dropout(grad_x, lowest + left)
 
     def _is_empty(self, x: View) -> bool:
         """With no step to take, a state or its gradient comes out as it went in."""
         return 0 in (*x.shape[:2], self._network.first.hidden_size)
 
+    def _drops(self, layer: int) -> Dropout | None:
+        """The dropout from a layer's output on."""
+        seed = self._input(SEED, "seed", None)
+        return Dropout(self._signature.dropout, seed, layer) if seed else None
+
     def _dropout(self, x: View, layer: int) -> None:
         """On a layer's input, or on the gradient of that."""
-        if layer and (seed := self._input(SEED, "seed", None)):
-            self._planner.dropout(self.builder, x, self._signature.dropout, seed, layer - 1)
+        if layer and (dropout := self._drops(layer - 1)):
+            self._planner.dropout(self.builder, x, *dropout)
 
     def _call_inputs(self, training: bool) -> tuple[View, int, list[View | None], Boundaries]:
         """x, B, the initial state and the boundaries. A call past a limit is refused."""

@@ -10,6 +10,9 @@ _preferred: ContextVar[frozenset[str]] = ContextVar("preferred", default=frozens
 # ones: work cut into several launches, which changes no bit, and sums cut into several blocks.
 SHORT_LAUNCHES = "short launches"
 SHORT_SUMS = "short sums"
+# Whether a GPU takes a stack's layers side by side, if it can, or one after another.
+SIDE_BY_SIDE = "layers side by side"
+IN_TURN = "layers in turn"
 # For MLX, where no launch can finish what another began: nothing is cut. See gpu/pure.py.
 PURE = "pure kernels"
 

@@ -105,6 +105,36 @@ class Window(NamedTuple):
 WindowCopy: TypeAlias = Literal["read", "write", "add"]
 
 
+class ForwardPass(NamedTuple):
+    """The arguments of `Planner.forward` for one layer."""
+
+    layer: LayerInputs
+    packed: View | None
+    y: View
+    final: State
+    saved: View | None
+    every_c: View | None = None
+
+
+class BackwardPass(NamedTuple):
+    """The arguments of `Planner.backward` for one layer."""
+
+    layer: LayerInputs
+    saved: View
+    grad_y: View | None
+    grad_final: State
+    gradients: LayerGradients
+    grad_every_c: View | None = None
+
+
+class Dropout(NamedTuple):
+    """Between neighbouring layers, as `Planner.dropout` takes it."""
+
+    probability: float
+    seed: View
+    layer: int  # the number of the lowest
+
+
 class Planner(Protocol):
     """Adds a device's commands to a program. Each `View` is of one of the program's buffers.
 
@@ -156,6 +186,20 @@ class Planner(Protocol):
 
         `grad_every_c` has a stride of 1 along its last axis.
         """
+
+    def forward_together(
+        self, builder: Builder, passes: Sequence[ForwardPass], dropout: Dropout | None
+    ) -> int:
+        """Run the first few layers side by side, if that is faster. Returns how many, or 0.
+
+        `passes` are a network's layers, from some layer to the last. Each y is a whole buffer and
+        the next layer's x, and the layers' states are neighbouring rows of the same arrays.
+        """
+
+    def backward_together(
+        self, builder: Builder, passes: Sequence[BackwardPass], dropout: Dropout | None
+    ) -> int:
+        """The same for the last few. Each grad_y is a whole buffer that the next layer fills."""
 
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int

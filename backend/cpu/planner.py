@@ -113,6 +113,12 @@ class CpuPlanner:
         writes = outputs + [array for direction in gradients.weights for array in direction]
         _add_job(builder, layout, layer.sizes()[0], None, tables, arrays, weights, writes)
 
+    def forward_together(self, *_: object) -> int:
+        """One layer keeps all the threads busy, so the CPU takes layers in turn."""
+        return 0
+
+    backward_together = forward_together
+
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int
     ) -> None:

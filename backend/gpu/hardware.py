@@ -27,6 +27,7 @@ class Hardware(NamedTuple):
     core_cache: float  # bytes of a repeated read that stay in the core
     latency: float  # seconds for a read from device memory and a barrier
     copy_bandwidth: float  # bytes a second between host arrays and buffers
+    binding_seconds: float = 10e-6  # for Python to bind a command's buffers, before its launches
 
     @staticmethod
     def of(launcher: Launcher) -> "Hardware":

@@ -8,10 +8,17 @@ from metalrnn.backend.arrays import View
 from metalrnn.backend.gpu import copy, elements, pointwise, windows
 from metalrnn.backend.gpu.commands import add
 from metalrnn.backend.gpu.rnn import planner as rnn
-from metalrnn.backend.gpu.rnn import sizes
+from metalrnn.backend.gpu.rnn import sizes, stack
 from metalrnn.backend.gpu.rnn.choice import Kernels
 from metalrnn.backend.program import Builder
-from metalrnn.backend.protocol import LayerGradients, LayerInputs, State
+from metalrnn.backend.protocol import (
+    BackwardPass,
+    Dropout,
+    ForwardPass,
+    LayerGradients,
+    LayerInputs,
+    State,
+)
 from metalrnn.backend.spec import LayerSpec, Weights
 
 
@@ -42,7 +49,8 @@ class GpuPlanner:
         saved: View | None,
         every_c: View | None = None,
     ) -> None:
-        rnn.forward(builder, self._kernels, layer, y, final, saved, every_c)
+        own = ForwardPass(layer, packed, y, final, saved, every_c)
+        rnn.forward(builder, self._kernels, stack.alone(self._kernels, "forward", layer), [own])
 
     def backward(
         self,
@@ -54,14 +62,33 @@ class GpuPlanner:
         gradients: LayerGradients,
         grad_every_c: View | None = None,
     ) -> None:
-        rnn.backward(
-            builder, self._kernels, layer, saved, grad_y, grad_final, gradients, grad_every_c
-        )
+        own = BackwardPass(layer, saved, grad_y, grad_final, gradients, grad_every_c)
+        rnn.backward(builder, self._kernels, stack.alone(self._kernels, "backward", layer), [own])
+
+    def forward_together(
+        self, builder: Builder, passes: Sequence[ForwardPass], dropout: Dropout | None
+    ) -> int:
+        chosen = stack.together(self._kernels, "forward", passes, bool(dropout))
+        if chosen is None:
+            return 0
+        rnn.forward(builder, self._kernels, chosen, passes[: chosen.layers], dropout)
+        return chosen.layers
+
+    def backward_together(
+        self, builder: Builder, passes: Sequence[BackwardPass], dropout: Dropout | None
+    ) -> int:
+        chosen = stack.together(self._kernels, "backward", passes, bool(dropout))
+        if chosen is None:
+            return 0
+        below = len(passes) - chosen.layers
+        dropout = dropout and dropout._replace(layer=dropout.layer + below)
+        rnn.backward(builder, self._kernels, chosen, passes[below:], dropout)
+        return chosen.layers
 
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int
     ) -> None:
-        add(builder, pointwise.dropout(x, probability, seed, layer), [x, seed], [x])
+        pointwise.dropout(builder, x, probability, seed, layer, range(x.shape[0]))
 
     def copy(self, builder: Builder, destination: View, source: View | None) -> None:
         if not destination.layout.size:

@@ -4,8 +4,10 @@ from metalrnn import shaders
 from metalrnn.backend.arrays import View
 from metalrnn.backend.cells import LSTM
 from metalrnn.backend.dropout import threshold_and_scale
-from metalrnn.backend.gpu.dispatch import Launches, single
+from metalrnn.backend.gpu.commands import add
+from metalrnn.backend.gpu.dispatch import single
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, pack
+from metalrnn.backend.program import Builder
 from metalrnn.shaders import Shader
 
 _THREADS = 128
@@ -18,10 +20,13 @@ def variants() -> list[Shader]:
     return [_DROPOUT, _GATES, _GATES_BACKWARD]
 
 
-def dropout(x: View, probability: float, seed: View, layer: int) -> Launches:
-    size, (_, B, F), seed_word = x.layout.size, x.shape, 2 * seed.layout.offset
-    params = pack(x.layout.offset, size, B, F, seed_word, layer, *threshold_and_scale(probability))
-    return single(_DROPOUT, ceil_div(size, _THREADS), params)
+def dropout(
+    builder: Builder, x: View, probability: float, seed: View, layer: int, steps: range
+) -> None:
+    _, B, F = x.shape
+    params = pack(x.layout.offset, B, F, steps.start * B * F, steps.stop * B * F)
+    params += pack(2 * seed.layout.offset, layer, *threshold_and_scale(probability))
+    add(builder, single(_DROPOUT, ceil_div(len(steps) * B * F, _THREADS), params), [x, seed], [x])
 
 
 def lstm_gates(runtime: Runtime, preactivation: View, c_prev: View, h: View, c: View) -> None:

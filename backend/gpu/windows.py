@@ -5,8 +5,7 @@ from typing import get_args
 from metalrnn.backend.arrays import View
 from metalrnn.backend.gpu.commands import add
 from metalrnn.backend.gpu.elements import Grid
-from metalrnn.backend.gpu.rnn.planner import _offsets as offsets
-from metalrnn.backend.gpu.rnn.planner import _view as view_struct
+from metalrnn.backend.gpu.rnn.params import offsets, view
 from metalrnn.backend.gpu.runtime import ceil_div, pack
 from metalrnn.backend.program import Builder
 from metalrnn.backend.protocol import Boundaries, Window, WindowCopy
@@ -25,7 +24,7 @@ def copy(builder: Builder, how: WindowCopy, window: Window, own: View, sequence:
     if size := own.layout.size:
         lengths, _, starts = window.bounds
         params = pack(size, own.shape[2], get_args(WindowCopy).index(how)) + _struct(window)
-        params += offsets(starts, own) + view_struct(sequence)
+        params += offsets(starts, own) + view(sequence)
         destination, source = (own, sequence) if how == "read" else (sequence, own)
         launches = Grid(_COPY, ceil_div(size, _THREADS), _THREADS, params).launches()
         add(builder, launches, [destination, source, lengths, starts], [destination])
@@ -34,7 +33,7 @@ def copy(builder: Builder, how: WindowCopy, window: Window, own: View, sequence:
 def boundaries(builder: Builder, window: Window, own: Boundaries) -> None:
     lengths, resets = window.bounds.lengths, own.resets and window.bounds.resets
     size = window.rows * (window.steps if resets else 1)
-    params = pack(size) + _struct(window) + view_struct(resets, axes=2)
+    params = pack(size) + _struct(window) + view(resets, axes=2)
     launches = Grid(_BOUNDARIES, ceil_div(size, _THREADS), _THREADS, params).launches()
     add(builder, launches, [own.lengths, own.resets, lengths, resets], own)
 

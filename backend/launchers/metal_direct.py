@@ -250,12 +250,15 @@ class DirectLauncher:
         dispatch = encoder.dispatchThreadgroups_threadsPerThreadgroup_
         set_buffer(self._stamps.buffer, 0, _STAMPS_SLOT)
         last_pipeline = last_buffers = None
+        bound: dict[int, DirectBuffer] = {}  # by slot. Most of a time loop's hold the placeholder
         for pipeline, groups, params, buffers in launches:
             if pipeline is not last_pipeline:
                 encoder.setComputePipelineState_(pipeline.state)
             if buffers is not last_buffers:
                 for slot, buffer in enumerate(buffers, _FIRST_SLOT):
-                    set_buffer((buffer or self._placeholder).lease.block.buffer, 0, slot)
+                    if bound.get(slot) is not (buffer := buffer or self._placeholder):
+                        bound[slot] = buffer
+                        set_buffer(buffer.lease.block.buffer, 0, slot)
             set_bytes(params, len(params), _PARAMS_SLOT)
             dispatch((groups, 1, 1), (pipeline.shader.threads, 1, 1))
             last_pipeline, last_buffers = pipeline, buffers

@@ -9,7 +9,7 @@
 struct Arrays {
     device const float* saved;
     device const uchar* resets;
-    device const float* grad_y;
+    GradY grad_y;
     device const float* grad_h_n;
     device const float* grad_c_n;
     device float* grad_h0;
@@ -44,7 +44,7 @@ inline Inputs load_inputs(constant Params& p, Arrays a, Sequence q, Phase phase,
     if (!phase.projecting) {
         in.grad.h = done == 0 ? or_zero(a.grad_h_n, p.grad_h_n, q.d, q.b, j)
                               : a.old_grad_h[p.grad_h0 + row * n.P + j];
-        if (t < q.length) in.grad_y = grad_y_at(p, a.grad_y, q, t, start_of(q, t), j);
+        if (t < q.length) in.grad_y = grad_y_at(n, a.grad_y, q, t, start_of(q, t), j);
         const uint later = time_undone(n, q.d, done - 1);
         if (done > 0) in.later_reset = is_reset(q, p.bounds, a.resets, later);
     }

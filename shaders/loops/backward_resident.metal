@@ -12,11 +12,11 @@ struct Inputs {
 };
 
 inline Inputs load_inputs(constant Params& p, Sequence q, uint t, uint start, uint j,
-                          device const float* saved, device const float* grad_y,
+                          device const float* saved, GradY grad_y,
                           device const float* grad_every_c, device const uchar* resets) {
     const uint row = step_row(p.n, q, t, start);
     State grad = zero_state();
-    grad.h = grad_y_at(p, grad_y, q, t, start, j);
+    grad.h = grad_y_at(p.n, grad_y, q, t, start, j);
     add_grad_c(p, grad, grad_every_c, q, t, j);
     return Inputs{((device const Slots*)saved)[slots_index(p.n, row, j)],
                   saved_state(p.n, p.saved, row * p.n.H + j, saved), grad,
@@ -27,10 +27,10 @@ typedef Weights<4 * MR_LANES> OwnWeights;
 
 // As in the forward pass, dense input has its own copy of the loop.
 template <bool PACKED>
-inline void undo_steps(constant Params& p, Sequence q, thread OwnWeights& weights,
+inline void undo_steps(constant Params& p, Turn turn, Sequence q, thread OwnWeights& weights,
                        thread State& grad, device const float* saved, device const uchar* resets,
-                       device const float* grad_y, device const float* grad_every_c,
-                       device Slots* grads, threadgroup float4* vectors, uint tid) {
+                       GradY grad_y, device const float* grad_every_c, device Slots* grads,
+                       threadgroup float4* vectors, uint tid) {
     if (!PACKED) q.starts_end = 0;
     const Sizes n = p.n;
     const uint j = tid / MR_LANES;
@@ -38,7 +38,7 @@ inline void undo_steps(constant Params& p, Sequence q, thread OwnWeights& weight
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
     // Its `start`, which says where they are, is loaded as much earlier again.
-    const Steps steps = stored_steps(n, p.range, q, 1 - q.d);
+    const Steps steps = stored_steps(n, turn, q, 1 - q.d);
     const uint onward = q.d == 0 ? -1 : 1;
     uint t = time_undone(n, q.d, steps.first), left = steps.count;
     Inputs inputs[MR_AHEAD];
@@ -99,24 +99,27 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
                               device const float* grad_c_n [[buffer(9)]],
                               device float* grad_h0 [[buffer(10)]],  // (D, B, H): also the carry
                               device float* grad_c0 [[buffer(11)]],
-                              device Slots* grads [[buffer(12)]],  // (T, B, D, H): of the slots
+                              device float4* grads [[buffer(12)]],  // (T, B, D, H): of the slots
                               device const float* grad_every_c [[buffer(13)]],
+#include "loops/backward_layers.h"
                               uint tid [[thread_position_in_threadgroup]],
                               uint group [[threadgroup_position_in_grid]],
                               uint threads [[threads_per_threadgroup]]) {
     // Steps take its halves in turn, so that neither is written while a slower thread reads it.
     threadgroup float4 vectors[2 * MR_SIZE * MR_SLOTS / 4];
     if (!begin_group(stamps, group, tid, threads)) return;
+    const Turn turn = turn_of(p.range, p.stack, group, true);
+    SELECT_LAYER(turn);
     const Sizes n = p.n;
-    const uint index = p.range.first_group + group, j = tid / MR_LANES;
-    const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
+    const uint b = turn.group / n.D, j = tid / MR_LANES;
+    const Sequence q = sequence_of(n, p.bounds, lengths, starts, b, turn.group % n.D);
     const bool owns = tid % MR_LANES == 0 && j < n.H;
     OwnWeights weights;
     weights.find(packed + packed_hh(n, q.d), n.slot_quads, ceil_div(n.H, 4), tid);
     weights.keep(W_WIDE);
 
     const uint h_at = p.grad_h0 + state_row(n, q) * n.H + j;
-    const bool fresh = p.range.first == 0;
+    const bool fresh = turn.first == 0;
     State grad = zero_state();
     if (owns) {
         grad.h = fresh ? or_zero(grad_h_n, p.grad_h_n, q.d, q.b, j) : grad_h0[h_at];
@@ -124,12 +127,13 @@ kernel void backward_resident(constant Params& p [[buffer(0)]],
         else load_c(grad, n, q, j, grad_c0 + p.grad_c0);
     }
 
+    const GradY incoming = grad_y_of(p, turn, grad_y);
     if (PURE || q.starts_end == 0) {  // MLX has no packed input
-        undo_steps<false>(p, q, weights, grad, saved, resets, grad_y, grad_every_c, grads, vectors,
-                          tid);
+        undo_steps<false>(p, turn, q, weights, grad, saved, resets, incoming, grad_every_c,
+                          (device Slots*)grads, vectors, tid);
     } else {
-        undo_steps<true>(p, q, weights, grad, saved, resets, grad_y, grad_every_c, grads, vectors,
-                         tid);
+        undo_steps<true>(p, turn, q, weights, grad, saved, resets, incoming, grad_every_c,
+                         (device Slots*)grads, vectors, tid);
     }
     if (owns) {
         grad_h0[h_at] = grad.h;

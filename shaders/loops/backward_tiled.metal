@@ -18,17 +18,20 @@ kernel void backward_tiled(constant Params& p [[buffer(0)]],
                            device float* grad_c0 [[buffer(11)]],        // (D, B, C_STATES * H)
                            device float4* grads [[buffer(12)]],  // (T, B, D, H): of the slots
                            device const float* grad_every_c [[buffer(13)]],
+#include "loops/backward_layers.h"
                            uint tid [[thread_position_in_threadgroup]],
                            uint group [[threadgroup_position_in_grid]],
                            uint threads [[threads_per_threadgroup]]) {
     threadgroup float4 partial[MR_ROWS * MR_THREADS];
     if (!begin_group(stamps, group, tid, threads)) return;
+    const Turn turn = turn_of(p.range, p.stack, group, true);
+    SELECT_LAYER(turn);
     const Sizes n = p.n;
-    const Arrays a = {saved, resets, grad_y, grad_h_n, grad_c_n, grad_h0, grad_c0, grads,
-                      grad_every_c, grad_h0, grad_c0};
-    const Tile tile = tile_of(n, p.range.first_group + group, 1, MR_ROWS);
+    const Arrays a = {saved, resets, grad_y_of(p, turn, grad_y), grad_h_n, grad_c_n,
+                      grad_h0, grad_c0, grads, grad_every_c, grad_h0, grad_c0};
+    const Tile tile = tile_of(n, turn.group, 1, MR_ROWS);
     const Sequence first = sequence_of(n, p.bounds, lengths, starts, tile.first_row, tile.d);
-    for (uint trip = p.range.first; trip < p.range.last; trip++) {
+    for (uint trip = turn.first; trip < turn.last; trip++) {
         const Phase phase = phase_of(n, trip);
         const Product product = product_of(n, tile, first, phase, grads, packed);
         Band band = first_band(product);

@@ -1,9 +1,11 @@
 // What the forward time loops share.
 #include "loops/state.h"
 #include "loops/pack.h"
+#include "loops/stack.h"
 
 struct Params {
     LaunchRange range;
+    Stack stack;
     Sizes n;
     uint slices;                 // the groups that share a step of one tile of rows
     Planes saved;                // negative in inference
@@ -13,6 +15,16 @@ struct Params {
     uint y, h_n, c_n;
     int every_c;
 };
+
+// Turns a kernel's arguments into those of one layer. The layers' states lie one after another.
+#define SELECT_LAYER(turn)                        \
+    packed = OF_LAYER(turn, packed);              \
+    slots = OF_LAYER(turn, slots);                \
+    y = OF_LAYER(turn, y);                        \
+    h0 += int(turn.layer) * p.h0.strides[0];      \
+    c0 += int(turn.layer) * p.c0.strides[0];      \
+    h_n += turn.layer * p.n.B * p.n.P;            \
+    c_n += turn.layer * p.n.B * C_STATES * p.n.H
 
 // The rows of slots that come before the window. The reverse direction's is at the other end.
 inline uint rows_before_window(constant Params& p, Sequence q) {

@@ -34,6 +34,8 @@ inline uint unprojected_at(Sizes n, uint row) {
     return 2 * n.D * n.B * n.padded_P + row * n.padded_H;
 }
 
+inline uint vectors_size(Sizes n) { return unprojected_at(n, n.projects * n.D * n.B); }
+
 inline void take_initial_state(constant Params& p, Arrays a, Tile tile, device const float* h0,
                                device const float* c0, uint tid) {
     const Sizes n = p.n;

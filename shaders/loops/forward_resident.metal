@@ -46,7 +46,7 @@ inline float4 own_part(thread OwnWeights& weights, Sizes n, threadgroup const fl
 // A step is so short that looking for packed rows would slow it by up to a half. So dense input has
 // its own copy of the loop, which does not look.
 template <bool PACKED>
-inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weights,
+inline void take_steps(constant Params& p, Turn turn, Sequence q, thread OwnWeights& weights,
                        thread State& state, device const Slots* old_slots, device Slots* slots,
                        device const uchar* resets, device float* y, device float* every_c,
                        threadgroup float4* vectors, uint tid) {
@@ -57,7 +57,7 @@ inline void take_steps(constant Params& p, Sequence q, thread OwnWeights& weight
 
     // A step's inputs are loaded MR_AHEAD steps early, so that arithmetic hides their latency.
     // Its `start`, which says where they are, is loaded as much earlier again.
-    const Steps steps = stored_steps(n, p.range, q, q.d);
+    const Steps steps = stored_steps(n, turn, q, q.d);
     const uint onward = q.d == 0 ? 1 : -1, origin = rows_before_window(p, q);
     uint t = time_of(n, q.d, steps.first), left = steps.count;
     Slots inputs[MR_AHEAD];
@@ -118,21 +118,24 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
                              device float* h_n [[buffer(10)]],  // (D, B, H), also between launches
                              device float* c_n [[buffer(11)]],
                              device float* every_c [[buffer(12)]],  // (T, B, D, C_STATES * H)
+#include "loops/forward_layers.h"
                              uint tid [[thread_position_in_threadgroup]],
                              uint group [[threadgroup_position_in_grid]],
                              uint threads [[threads_per_threadgroup]]) {
     // Steps take its halves in turn, so that neither is written while a slower thread reads it.
     threadgroup float4 vectors[2 * MR_SIZE / 4];
     if (!begin_group(stamps, group, tid, threads)) return;
+    const Turn turn = turn_of(p.range, p.stack, group, false);
+    SELECT_LAYER(turn);
     const Sizes n = p.n;
-    const uint index = p.range.first_group + group, j = tid / MR_LANES;
-    const Sequence q = sequence_of(n, p.bounds, lengths, starts, index / n.D, index % n.D);
+    const uint b = turn.group / n.D, j = tid / MR_LANES;
+    const Sequence q = sequence_of(n, p.bounds, lengths, starts, b, turn.group % n.D);
     const bool owns = tid % MR_LANES == 0 && j < n.H;
     OwnWeights weights;
     load_weights(weights, n, packed, q.d, tid);
 
     const uint state_at = state_row(n, q) * n.H + j;
-    const bool fresh = p.range.first == 0;
+    const bool fresh = turn.first == 0;
     State state = zero_state();
     if (owns) {
         state.h = fresh ? or_zero(h0, p.h0, q.d, q.b, j) : h_n[p.h_n + state_at];
@@ -142,9 +145,11 @@ kernel void forward_resident(constant Params& p [[buffer(0)]],
 
     device const Slots* inputs = ON_ENTRY(slots);
     if (PURE || q.starts_end == 0) {  // MLX has no packed input
-        take_steps<false>(p, q, weights, state, inputs, slots, resets, y, every_c, vectors, tid);
+        take_steps<false>(p, turn, q, weights, state, inputs, slots, resets, y, every_c, vectors,
+                          tid);
     } else {
-        take_steps<true>(p, q, weights, state, inputs, slots, resets, y, every_c, vectors, tid);
+        take_steps<true>(p, turn, q, weights, state, inputs, slots, resets, y, every_c, vectors,
+                         tid);
     }
     if (owns) {
         h_n[p.h_n + state_at] = state.h;

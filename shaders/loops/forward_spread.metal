@@ -14,11 +14,10 @@ inline Slots tile_slots(threadgroup const float4* partial, uint unit) {
 
 // After the product, a thread takes on one quad of one row: four projected elements, or the units
 // whose slots start in it.
-inline void take_phase(constant Params& p, Arrays a, Tile tile, device const int* lengths,
-                       device const int* starts, device const float4* packed,
-                       threadgroup float4* partial, uint tid) {
+inline void take_phase(constant Params& p, Arrays a, Tile tile, Phase phase,
+                       device const int* lengths, device const int* starts,
+                       device const float4* packed, threadgroup float4* partial, uint tid) {
     const Sizes n = p.n;
-    const Phase phase = phase_of(n, p.range.first - 1);
     const uint step = phase.steps_before;
     const uint r = tid / MR_ACROSS, quad_at = tile.slice * MR_ACROSS + tid % MR_ACROSS;
     const uint b = tile.first_row + min(r, tile.rows - 1);
@@ -62,20 +61,24 @@ kernel void forward_spread(constant Params& p [[buffer(0)]],
                            device float* y [[buffer(9)]],             // (T, B, D, P)
                            device float* h_n [[buffer(10)]],          // (D, B, P)
                            device float* c_n [[buffer(11)]],          // as c0: the running c
-                           device float* vectors [[buffer(12)]],
-                           device float* every_c [[buffer(13)]],  // (T, B, D, C_STATES * H)
+                           device float* every_c [[buffer(12)]],  // (T, B, D, C_STATES * H)
+#include "loops/forward_layers.h"
+                           device float* vectors [[buffer(22)]],
                            uint tid [[thread_position_in_threadgroup]],
                            uint group [[threadgroup_position_in_grid]],
                            uint threads [[threads_per_threadgroup]]) {
     threadgroup float4 partial[PARTS * RESULTS];
     if (!begin_group(stamps, group, tid, threads)) return;
+    const Turn turn = turn_of(p.range, p.stack, group, false);
+    SELECT_LAYER(turn);
+    vectors += turn.layer * vectors_size(p.n);
     const Arrays a = {resets, slots, y, h_n, c_n, vectors, every_c,
                       ON_ENTRY(slots), ON_ENTRY(c_n), ON_ENTRY(vectors)};
-    const Tile tile = tile_of(p.n, p.range.first_group + group, p.slices, TILE_ROWS);
-    if (p.range.first == 0) {
+    const Tile tile = tile_of(p.n, turn.group, p.slices, TILE_ROWS);
+    if (turn.first == 0) {
         take_initial_state(p, a, tile, h0, c0, tid);
-    } else {
-        take_phase(p, a, tile, lengths, starts, packed, partial, tid);
+    } else if (turn.first < turn.last) {
+        take_phase(p, a, tile, phase_of(p.n, turn.first - 1), lengths, starts, packed, partial, tid);
     }
     finish_group(stamps, group, tid);
 }

@@ -26,22 +26,26 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
                           device float* y [[buffer(9)]],             // (T, B, D, P)
                           device float* h_n [[buffer(10)]],          // (D, B, P)
                           device float* c_n [[buffer(11)]],          // as c0: the running c
-                          device float* vectors [[buffer(12)]],
-                          device float* every_c [[buffer(13)]],  // (T, B, D, C_STATES * H)
+                          device float* every_c [[buffer(12)]],  // (T, B, D, C_STATES * H)
+#include "loops/forward_layers.h"
+                          device float* vectors [[buffer(22)]],
                           uint tid [[thread_position_in_threadgroup]],
                           uint group [[threadgroup_position_in_grid]],
                           uint threads [[threads_per_threadgroup]]) {
     threadgroup float4 partial[MR_ROWS * MR_THREADS];
     if (!begin_group(stamps, group, tid, threads)) return;
+    const Turn turn = turn_of(p.range, p.stack, group, false);
+    SELECT_LAYER(turn);
+    vectors += turn.layer * vectors_size(p.n);
     const Sizes n = p.n;
     const Arrays a = {resets, slots, y, h_n, c_n, vectors, every_c, ON_ENTRY(slots), c_n, vectors};
-    const Tile tile = tile_of(n, p.range.first_group + group, 1, MR_ROWS);
+    const Tile tile = tile_of(n, turn.group, 1, MR_ROWS);
     const Sequence first = sequence_of(n, p.bounds, lengths, starts, tile.first_row, tile.d);
-    if (p.range.first == 0) {
+    if (turn.first == 0) {
         take_initial_state(p, a, tile, h0, c0, tid);
         threadgroup_barrier(mem_flags::mem_device);
     }
-    for (uint trip = max(p.range.first, 1u); trip < p.range.last; trip++) {
+    for (uint trip = max(turn.first, 1u); trip < turn.last; trip++) {
         const Phase phase = phase_of(n, trip - 1);
         const uint step = phase.steps_before;
         const Product product = product_of(n, tile, first, phase, vectors, packed);

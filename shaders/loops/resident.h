@@ -5,6 +5,7 @@
 // MR_KEPT words of weights in registers for the whole launch, and reads any others at every step.
 // A word has 4 weights in float32, and 8 or 16 in the narrow types that MR_NARROW is for.
 #include "loops/blocks.h"
+#include "loops/stack.h"
 
 enum { OWN_BANDS = MR_SIZE * MR_SLOTS / MR_LANES / 16 };
 
@@ -77,8 +78,8 @@ struct Steps {
     uint first, count;
 };
 
-inline Steps stored_steps(Sizes n, LaunchRange range, Sequence q, uint d) {
-    const uint first = max(range.first, d == 0 ? 0 : n.T - q.stored_end);
-    const uint last = min(range.last, d == 0 ? q.stored_end : n.T);
+inline Steps stored_steps(Sizes n, Turn turn, Sequence q, uint d) {
+    const uint first = max(turn.first, d == 0 ? 0 : n.T - q.stored_end);
+    const uint last = min(turn.last, d == 0 ? q.stored_end : n.T);
     return Steps{first, max(first, last) - first};
 }

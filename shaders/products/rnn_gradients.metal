@@ -19,6 +19,7 @@ struct Params {
     // Of one split in one direction: where each kind starts among its groups, and in its partial
     // sums, and then where they end.
     uint first_job[KINDS + 1], first_sum[KINDS + 1];
+    uint first_row, last_row;  // of grad_x
     int lengths;
     View3 x;
     int weight_ih[2];
@@ -85,10 +86,11 @@ inline void input_gradient(constant Params& p, Matrix inputs, uint tile, device 
                            threadgroup float4* shared, uint tid) {
     const Sizes n = p.n;
     const uint across = ceil_div(n.I, MR_TILE_N);
-    const uint m0 = tile / across * MR_TILE_M, n0 = tile % across * MR_TILE_N;
+    const uint m0 = p.first_row + tile / across * MR_TILE_M, n0 = tile % across * MR_TILE_N;
     Sums sums = zero_sums();
     for (uint d = 0; d < n.D; d++) {
-        const Matrix a = grad_plane(n, grads, false, d);
+        Matrix a = grad_plane(n, grads, false, d);
+        a.rows = p.last_row;
         const Matrix b = by_slot(n, d == 0 ? ih0 : ih1, p.weight_ih[d], n.I, false);
         multiply_tile<OVER_COLUMNS, OVER_ROWS>(sums, a, b, m0, n0, 0, a.columns, shared, tid);
         threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -96,7 +98,7 @@ inline void input_gradient(constant Params& p, Matrix inputs, uint tile, device 
 #pragma unroll
     for (uint i = 0; i < SUMS; i++) {
         const uint m = m0 + row_of_sum(i, tid), column = n0 + column_of_sum(i, tid);
-        if (m < inputs.rows && column < n.I) {
+        if (m < p.last_row && column < n.I) {
             const float4 values = has_row(inputs, m) ? sums.quads[i] : float4(0.0f);
             store_quad(grad_x, p.grad_x + m * n.I + column, n.I - column, values);
         }

@@ -9,6 +9,7 @@ struct Params {
     Sizes n;
     uint first_step, last_step;  // the window
     uint rows;                   // the most that it can have
+    uint first_quad;             // where it starts in `slots`
     int starts;
     View3 x;
     int weight_ih[2], bias_ih[2], bias_hh[2];
@@ -58,6 +59,7 @@ kernel void rnn_inputs(constant Params& p [[buffer(0)]],
                        uint threads [[threads_per_threadgroup]]) {
     threadgroup float4 shared[SHARED_QUADS];
     if (!begin_group(stamps, group, tid, threads)) return;
+    slots += p.first_quad;
     const Sizes n = p.n;
     const uint across = ceil_div(4 * n.slot_quads, MR_TILE_N);
     const uint tile = p.range.first_group + group;

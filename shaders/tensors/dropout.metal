@@ -3,7 +3,8 @@
 #include "common/launch.h"
 
 struct Params {
-    uint offset, size, B, F;
+    uint offset, B, F;
+    uint first, last;  // the elements to take
     uint seed_offset, layer;
     uint threshold;  // the probability of dropping, in units of 2^-24
     float scale;
@@ -25,8 +26,8 @@ kernel void dropout(constant Params& p [[buffer(0)]],
                     uint group [[threadgroup_position_in_grid]],
                     uint threads [[threads_per_threadgroup]]) {
     if (!begin_group(stamps, group, tid, threads)) return;
-    const uint n = group * MR_THREADS + tid;
-    if (n < p.size) {
+    const uint n = p.first + group * MR_THREADS + tid;
+    if (n < p.last) {
         const uint row = n / p.F;
         const uint low = seed[p.seed_offset], high = seed[p.seed_offset + 1];
         const uint key = absorb(absorb(absorb(0, low), high), p.layer);

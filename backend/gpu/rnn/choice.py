@@ -25,8 +25,8 @@ class Kernels(NamedTuple):
     def hardware(self) -> Hardware:
         return self.runtime.hardware
 
-    def loop(self, which: Pass, spec: LayerSpec, T: int, B: int) -> Loop:
-        return _loop(self, which, spec, T, B, preferred(), self.runtime.chooser.revision)
+    def loop(self, which: Pass, spec: LayerSpec, T: int, B: int, layers: int = 1) -> Loop:
+        return _loop(self, which, spec, T, B, layers, preferred(), self.runtime.chooser.revision)
 
     def inputs(self, spec: LayerSpec, rows: int) -> Gemm:
         return self._product("rnn_inputs", spec, rows)
@@ -44,8 +44,13 @@ class Kernels(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _loop(kernels: Kernels, which: Pass, spec: LayerSpec, T: int, B: int, *_: object) -> Loop:
+def _loop(
+    kernels: Kernels, which: Pass, spec: LayerSpec, T: int, B: int, layers: int, *_: object
+) -> Loop:
+    # To the choice of a loop, layers side by side are like directions: so many times the groups.
+    spec = spec._replace(directions=layers * spec.directions)
     candidates = loops.candidates(kernels.hardware, which, spec, B)
+    candidates = [loop for loop in candidates if loop.stacks or layers == 1]
     seconds = {loop: loop.seconds(kernels.hardware, spec, T) for loop in candidates}
     return kernels.runtime.chooser.choose(
         loops.problem(which, spec, B), seconds, lambda loop: kernels.check(loop.shader, spec.cell)

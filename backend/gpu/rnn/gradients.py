@@ -37,7 +37,7 @@ class Split(NamedTuple):
 
 class GradientsPlan(NamedTuple):
     products: list[Dispatch]
-    params: bytes  # rnn_gradients', from `groups` to `first_sum`
+    params: bytes  # rnn_gradients', from `groups` to `last_row`
     partial_size: int
     sum_groups: int  # 0 if no parameter's gradient is wanted
     sum_params: bytes  # sum_splits', but for the offsets
@@ -47,7 +47,7 @@ def seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> float
     """The estimated time for all gradients."""
     split = _split(hardware, gemm, spec, rows)
     summing = split.rounds * _round_seconds(hardware, gemm, spec, split)
-    return summing + _x_seconds(hardware, gemm, spec, rows)
+    return summing + x_seconds(hardware, gemm, spec, rows)
 
 
 def plan(
@@ -60,10 +60,19 @@ def plan(
     x_tiles = gemm.tiles(rows, spec.input_size) if wanted.x else 0
     products = _products(hardware, gemm, spec, rows, split, summing, x_tiles)
     params = pack(summing + x_tiles, split.block, split.splits, 0, *accumulate(jobs), *first_sum)
+    params += pack(0, rows)
     size = spec.directions * first_sum[-1]
     groups, outputs = _outputs(spec, wanted, first_sum)
     sum_params = pack(split.splits, size) + outputs
     return GradientsPlan(products, params, split.splits * size, groups, sum_params)
+
+
+def plan_x(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: range) -> GradientsPlan:
+    """Some rows of grad_x, and nothing else."""
+    tiles = gemm.tiles(len(rows), spec.input_size)
+    product = dispatch(gemm.shader, range(tiles), x_seconds(hardware, gemm, spec, len(rows)))
+    no_sums = [0] * (2 + 2 * (len(_KINDS) + 1))  # from `block` to `first_sum`
+    return GradientsPlan([product], pack(tiles, *no_sums, rows.start, rows.stop), 0, 0, b"")
 
 
 @functools.lru_cache(256)
@@ -95,7 +104,7 @@ def _products(
 ) -> list[Dispatch]:
     """One launch for the weights' sums and grad_x if it is short enough; else a dispatch each."""
     round_seconds = _round_seconds(hardware, gemm, spec, split)
-    x_seconds = _x_seconds(hardware, gemm, spec, rows)
+    for_x = x_seconds(hardware, gemm, spec, rows)
     rounds, jobs = range(split.rounds), []
     if summing and x_tiles:
         x_is_longer = (
@@ -103,13 +112,13 @@ def _products(
         )
         first = summing if x_is_longer else 0
         groups = range(first, first + summing + x_tiles)
-        both = dispatch(gemm.shader, groups, round_seconds + x_seconds / split.rounds, rounds)
+        both = dispatch(gemm.shader, groups, round_seconds + for_x / split.rounds, rounds)
         if both.launches == 1:
             return [both]
     if summing:
         jobs.append(dispatch(gemm.shader, range(summing), round_seconds, rounds))
     if x_tiles:
-        jobs.append(dispatch(gemm.shader, range(summing, summing + x_tiles), x_seconds))
+        jobs.append(dispatch(gemm.shader, range(summing, summing + x_tiles), for_x))
     return jobs
 
 
@@ -160,7 +169,7 @@ def _round_seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, split: Split
     return gemm.seconds(hardware, split.splits * _tiles(gemm, spec), split.block)
 
 
-def _x_seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> float:
+def x_seconds(hardware: Hardware, gemm: Gemm, spec: LayerSpec, rows: int) -> float:
     terms = spec.directions * spec.cell.slots * spec.hidden_size
     return gemm.seconds(hardware, gemm.tiles(rows, spec.input_size), terms)
 

@@ -99,12 +99,13 @@ class Loop(NamedTuple):
     step_seconds: float  # on the GPU
     may_spill: bool = False  # registers: then only a timing should choose it
     packed_type: WeightType = WeightType.WIDE  # of W_hh: the layer's, or else packing widens it
+    stacks: bool = True  # whether it can take layers side by side, as in stack.h
 
     @property
     def portable(self) -> bool:
         return not self.resident
 
-    def seconds(self, hardware: Hardware, spec: LayerSpec, T: int) -> float:
+    def seconds(self, hardware: Hardware, spec: LayerSpec, T: float) -> float:
         launches = 1 + T * phases(spec) if self.spread else 1
         singly = min(launches, 4)  # about so many of a series go at the full price
         launching = singly * hardware.launch_seconds + (launches - singly) * hardware.series_seconds
@@ -244,6 +245,5 @@ def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spr
     seconds += hardware.seconds(groups, work, 0) + hardware.seconds(groups, 0, loaded)
     shader = _shader(which, spec.cell, shape)
     padded, kind = padded_sizes(spec), spec.matrix_type
-    return Loop(
-        shader, False, True, groups, slices, *padded, shape.lanes, seconds, packed_type=kind
-    )
+    loop = Loop(shader, False, True, groups, slices, *padded, shape.lanes, seconds)
+    return loop._replace(packed_type=kind, stacks=rows <= 4)

@@ -1,175 +1,223 @@
-"""The commands of one layer's passes: each shader's `Params`, and its buffers in order."""
+"""The commands of a pass over one layer, or over several side by side.
 
-from collections.abc import Sequence
+This file knows each shader's `Params`, and its buffers in order.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from itertools import chain
+from typing import TypeAlias
 
 from metalrnn.backend.arrays import View
+from metalrnn.backend.gpu import pointwise
 from metalrnn.backend.gpu.commands import add
-from metalrnn.backend.gpu.dispatch import Dispatch, dispatch, single
+from metalrnn.backend.gpu.dispatch import dispatch, single
 from metalrnn.backend.gpu.gemm import FLOAT32
-from metalrnn.backend.gpu.rnn import gradients, loops, sizes
+from metalrnn.backend.gpu.rnn import gradients, sizes
 from metalrnn.backend.gpu.rnn.choice import Kernels, inputs_seconds
-from metalrnn.backend.gpu.rnn.gradients import SUM_SPLITS, Wanted
+from metalrnn.backend.gpu.rnn.gradients import SUM_SPLITS, GradientsPlan, Wanted
 from metalrnn.backend.gpu.rnn.loops import Loop
-from metalrnn.backend.gpu.rnn.sizes import ABSENT
+from metalrnn.backend.gpu.rnn.params import NO_WEIGHTS, boundaries, by_field, offsets, view
+from metalrnn.backend.gpu.rnn.stack import MAX_LAYERS, Stack
 from metalrnn.backend.gpu.runtime import ceil_div, pack
 from metalrnn.backend.preference import PURE, SHORT_LAUNCHES, preferred
 from metalrnn.backend.program import Builder
-from metalrnn.backend.protocol import Boundaries, LayerGradients, LayerInputs, State
-from metalrnn.backend.spec import LayerSpec, Weights
+from metalrnn.backend.protocol import BackwardPass, Dropout, ForwardPass, LayerInputs, State
 from metalrnn.shaders import variant
 
 PACK_BACKWARD = variant("pack_backward", 256)
 
-_NO_WEIGHTS = Weights(None, None, None, None, None)
+_Buffers: TypeAlias = Sequence[View | None]
 
 
 def forward(
     builder: Builder,
     kernels: Kernels,
-    layer: LayerInputs,
-    y: View,
-    final: State,
-    saved: View | None,
-    every_c: View | None = None,
+    stack: Stack,
+    passes: Sequence[ForwardPass],
+    dropout: Dropout | None = None,
 ) -> None:
-    """For each window of steps, the input product and then the time loop."""
-    spec, weights, x, initial, bounds = layer
-    T, B, tokens = layer.sizes()
+    """For each window of steps, the lowest layer's input product and then the stack's stages."""
+    layer, _, y, final, saved, every_c = passes[0]
+    spec, (T, B, tokens), loop = layer.spec, layer.sizes(), stack.loop
     assert every_c is None or PURE in preferred()
-    length = T if saved or PURE in preferred() else _window_length(spec, T, B, tokens)
-    most_rows = min(length * B, tokens)
-    loop, product = kernels.loop("forward", spec, T, B), kernels.inputs(spec, most_rows)
+    length = T if saved or PURE in preferred() else _window_length(layer, stack.layers)
+    stack = stack._replace(stretch=min(stack.stretch, length))
     padded = loop.padded_H, loop.padded_P
-    slots = saved or builder.scratch((most_rows, sizes.slots_width(spec)), FLOAT32)
-    packed = builder.scratch((sizes.packed_size(spec, *padded, loop.packed_type),), FLOAT32)
+    window_shape = min(length * B, tokens), sizes.slots_width(spec)
+    own_buffers, products = [], []
+    for index, own in enumerate(passes):
+        slots = own.saved or builder.scratch(window_shape, FLOAT32)
+        packed = builder.scratch((sizes.packed_size(spec, *padded, loop.packed_type),), FLOAT32)
+        own_buffers.append([packed, slots, own.y])
+        steps = stack.stretch if index else length
+        products.append(_input_product(builder, kernels, own.layer, loop, steps, slots, packed))
     vectors = []
     if not loop.resident:
-        vectors.append(builder.scratch((B, sizes.vectors_width(spec, *padded)), FLOAT32))
+        shape = stack.layers, B, sizes.vectors_width(spec, *padded)
+        vectors.append(builder.scratch(shape, FLOAT32))
 
-    ih, hh, bias_ih, bias_hh, hr = _by_field(weights)
-    all_weights = ih + bias_ih + bias_hh + hh + hr
-    layer_sizes = sizes.sizes_struct(spec, T, B, tokens, loop)
-    inputs_params = _offsets(bounds.starts) + _view(x) + _offsets(*all_weights) + pack(loop.parts)
-    loop_start = layer_sizes + pack(loop.slices) + sizes.planes_struct(spec, tokens, bool(saved))
-    loop_end = _boundaries(bounds) + _view(initial.h) + _view(initial.c)
-    loop_end += _offsets(y, *final, every_c)
-    product_arrays = [x, slots, packed, *all_weights, bounds.starts]
-    loop_arrays = [packed, slots, *bounds, *initial, y, *final, *vectors, every_c]
-    loop_writes = [saved, y, *final, *vectors, every_c]
+    initial = _of_all(layer.initial, stack)
+    loop_start = sizes.sizes_struct(spec, T, B, tokens, loop) + pack(loop.slices)
+    loop_start += sizes.planes_struct(spec, tokens, bool(saved))
+    loop_end = boundaries(layer.bounds) + b"".join(map(view, initial)) + offsets(y, *final, every_c)
 
     for first in range(0, T, length):
-        last = min(first + length, T)
-        rows, window = min((last - first) * B, tokens), pack(first, last)
+        window = range(first, min(first + length, T))
+        params = stack.struct(window) + loop_start + pack(window.start, window.stop) + loop_end
+        products[0](window, window)
+        for stage in stack.stages(window):
+            for index, stretch in stage.steps.items():
+                if index:
+                    _dropout(builder, dropout, passes[index].layer.x, index, stretch)
+                    products[index](stretch, window)
+            lowest, *others = bound = _by_layer(own_buffers, stage.steps)
+            arrays = [*lowest[:2], *layer.bounds, *initial, lowest[2], *final, every_c]
+            arrays += [*chain(*others), *vectors]
+            writes = [*final, *vectors, every_c]
+            for _, own_slots, own_y in bound:
+                writes += [saved and own_slots, own_y]
+            add(builder, stage.loop.with_params(params), arrays, writes)
+
+
+def _input_product(
+    builder: Builder,
+    kernels: Kernels,
+    layer: LayerInputs,
+    loop: Loop,
+    most_steps: int,
+    slots: View,
+    packed: View,
+) -> Callable[[range, range], None]:
+    """Gives what adds the product for some steps of a window. The first one also packs."""
+    spec, weights, x, _, bounds = layer
+    T, B, tokens = layer.sizes()
+    product = kernels.inputs(spec, min(most_steps * B, tokens))
+    ih, hh, bias_ih, bias_hh, hr = by_field(weights)
+    all_weights = ih + bias_ih + bias_hh + hh + hr
+    start = sizes.sizes_struct(spec, T, B, tokens, loop)
+    end = offsets(bounds.starts) + view(x) + offsets(*all_weights) + pack(loop.parts)
+    arrays = [x, slots, packed, *all_weights, bounds.starts]
+
+    def add_product(steps: range, window: range) -> None:
+        rows = min(len(steps) * B, tokens)
         groups = spec.directions * product.tiles(rows, sizes.slots_pitch(spec))
-        if first == 0:
+        if steps.start == 0:
             groups += sizes.packing_groups(spec, loop, product.tile.threads)
         seconds = inputs_seconds(kernels.hardware, product, spec, rows)
+        first_quad = (steps.start - window.start) * B * sizes.slots_width(spec) // 4
+        params = start + pack(steps.start, steps.stop, rows, first_quad) + end
         launches = dispatch(product.shader, range(groups), seconds)
-        params = layer_sizes + window + pack(rows) + inputs_params
-        add(builder, launches.with_params(params), product_arrays, [slots, packed])
+        add(builder, launches.with_params(params), arrays, [slots, packed])
 
-        trips = range(first, last)
-        if not loop.resident:  # its trips are phases, of which the first takes in the state
-            phases = loops.phases(spec)
-            trips = range(1 + first * phases if first else 0, 1 + last * phases)
-        launches = _loop_dispatch(spec, loop, trips)
-        add(builder, launches.with_params(loop_start + window + loop_end), loop_arrays, loop_writes)
+    return add_product
 
 
 def backward(
     builder: Builder,
     kernels: Kernels,
-    layer: LayerInputs,
-    saved: View,
-    grad_y: View | None,
-    grad_final: State,
-    wanted: LayerGradients,
-    grad_every_c: View | None = None,
+    stack: Stack,
+    passes: Sequence[BackwardPass],
+    dropout: Dropout | None = None,
 ) -> None:
     """Pack the weights, go back through time, and then take the products that do not recur."""
+    layer, _, _, grad_final, wanted, grad_every_c = passes[0]
+    spec, (T, B, tokens), loop = layer.spec, layer.sizes(), stack.loop
     assert grad_every_c is None or PURE in preferred()
-    spec, (T, B, tokens) = layer.spec, layer.sizes()
-    loop = kernels.loop("backward", spec, T, B)
     layer_sizes = sizes.sizes_struct(spec, T, B, tokens, loop)
-    planes = sizes.planes_struct(spec, tokens, training=True)
-
-    _, hh, _, _, hr = _by_field(layer.weights)
-    packed = builder.scratch((sizes.packed_size(spec, loop.padded_H, loop.padded_P),), FLOAT32)
-    groups = sizes.packing_groups(spec, loop, PACK_BACKWARD.threads)
-    params = layer_sizes + _offsets(*hh, *hr) + pack(loop.parts)
-    add(builder, single(PACK_BACKWARD, groups, params), [*hh, *hr, packed], [packed])
+    own_buffers, products = [], []
+    for own in passes:
+        _, hh, _, _, hr = by_field(own.layer.weights)
+        packed = builder.scratch((sizes.packed_size(spec, loop.padded_H, loop.padded_P),), FLOAT32)
+        groups = sizes.packing_groups(spec, loop, PACK_BACKWARD.threads)
+        params = layer_sizes + offsets(*hh, *hr) + pack(loop.parts)
+        add(builder, single(PACK_BACKWARD, groups, params), [*hh, *hr, packed], [packed])
+        grads = builder.scratch((tokens, sizes.grads_width(spec, loop.padded_P)), FLOAT32)
+        own_buffers.append([packed, own.saved, own.grad_y, grads])
+        products.append(_Products(builder, kernels, own, loop, grads))
 
     # The loops keep the state's gradient in its outputs, or in scratch for lack of them.
     running: list[View | None] = [None, None]
     for index, size in enumerate(spec.state_sizes()):
-        running[index] = wanted.initial[index] or builder.scratch(
-            (spec.directions, B, size), FLOAT32
-        )
-    grads = builder.scratch((tokens, sizes.grads_width(spec, loop.padded_P)), FLOAT32)
-    incoming = [layer.by_step(grad_y), *grad_final]
-    params = layer_sizes + pack(loop.slices) + planes + _boundaries(layer.bounds)
-    params += b"".join(map(_view, incoming)) + _offsets(*running) + _view(grad_every_c)
-    trips = range(T if loop.resident else T * loops.phases(spec) + 1)
-    arrays = [packed, saved, *layer.bounds, *incoming, *running, grads, grad_every_c]
-    add(builder, _loop_dispatch(spec, loop, trips).with_params(params), arrays, [*running, grads])
-    # The products take packed input as one row of all its tokens.
-    as_stored = sizes.sizes_struct(spec, layer.x.shape[0], layer.x.shape[1], tokens, loop)
-    _products(builder, kernels, layer, as_stored + planes, saved, grads, wanted)
+        shape = stack.layers * spec.directions, B, size
+        running[index] = wanted.initial[index] or builder.scratch(shape, FLOAT32)
+    incoming = [layer.by_step(passes[-1].grad_y), *_of_all(grad_final, stack)]
+    params = stack.struct(range(T)) + layer_sizes + pack(loop.slices)
+    params += sizes.planes_struct(spec, tokens, training=True) + boundaries(layer.bounds)
+    params += b"".join(map(view, incoming)) + offsets(*running) + view(grad_every_c)
+
+    for stage in stack.stages(range(T)):
+        lowest, *others = bound = _by_layer(own_buffers, stage.layers)
+        arrays = [*lowest[:2], *layer.bounds, lowest[2], *grad_final, *running, lowest[3]]
+        arrays += [grad_every_c, *chain(*others)]
+        writes = [*running, *(own_grads for *_, own_grads in bound)]
+        add(builder, stage.loop.with_params(params), arrays, writes)
+        for index, undone in stage.steps.items():
+            if index and (grad_x := passes[index].gradients.x):
+                times = range(T - undone.stop, T - undone.start)
+                products[index].add_x(range(times.start * B, times.stop * B), stack.stretch * B)
+                _dropout(builder, dropout, grad_x, index, times)
+    for index, own_products in enumerate(products):
+        own_products.add_rest(with_x=index == 0)
 
 
-def _products(
-    builder: Builder,
-    kernels: Kernels,
-    layer: LayerInputs,
-    first_params: bytes,
-    saved: View,
-    grads: View,
-    wanted: LayerGradients,
-) -> None:
-    """The gradients of x and of the weights, from those of the slots."""
-    spec, x, lengths = layer.spec, layer.x, None if layer.bounds.starts else layer.bounds.lengths
-    rows, (ih, *_) = x.shape[0] * x.shape[1], _by_field(layer.weights)
-    outputs = [array for direction in wanted.weights for array in direction]
-    which = Wanted(bool(wanted.x and spec.input_size), tuple(map(bool, outputs)))
-    plan = gradients.plan(kernels.hardware, kernels.gradients(spec, rows), spec, rows, which)
-    partial = builder.scratch((plan.partial_size,), FLOAT32)
-    params = first_params + plan.params + _offsets(lengths) + _view(x) + _offsets(*ih, wanted.x)
-    arrays = [grads, saved, lengths, x, *ih, partial, wanted.x]
-    for product in plan.products:
-        add(builder, product.with_params(params), arrays, [partial, wanted.x])
-    if plan.sum_groups:
-        outputs = [*outputs, *_NO_WEIGHTS][: 2 * len(_NO_WEIGHTS)]
-        launch = single(SUM_SPLITS, plan.sum_groups, plan.sum_params + _offsets(*outputs))
-        add(builder, launch, [partial, *outputs], outputs)
+class _Products:
+    """The gradients of one layer's x and weights, from those of its slots."""
+
+    def __init__(
+        self, builder: Builder, kernels: Kernels, own: BackwardPass, loop: Loop, grads: View
+    ) -> None:
+        layer, self._wanted = own.layer, own.gradients
+        self._builder, self._kernels, self._spec = builder, kernels, layer.spec
+        # Packed input counts as one row of all its tokens.
+        (T, B, _), lengths = layer.x.shape, None if layer.bounds.starts else layer.bounds.lengths
+        self._rows, (ih, *_) = T * B, by_field(layer.weights)
+        self._start = sizes.sizes_struct(layer.spec, T, B, T * B, loop)
+        self._start += sizes.planes_struct(layer.spec, T * B, training=True)
+        self._end = offsets(lengths) + view(layer.x) + offsets(*ih, self._wanted.x)
+        self._inputs = [grads, own.saved, lengths, layer.x, *ih]
+
+    def add_x(self, rows: range, most_rows: int) -> None:
+        product = self._kernels.gradients(self._spec, most_rows)
+        self._add(gradients.plan_x(self._kernels.hardware, product, self._spec, rows), None)
+
+    def add_rest(self, with_x: bool) -> None:
+        builder, kernels, spec, rows = self._builder, self._kernels, self._spec, self._rows
+        outputs = [array for direction in self._wanted.weights for array in direction]
+        which = Wanted(bool(with_x and self._wanted.x and spec.input_size), (*map(bool, outputs),))
+        plan = gradients.plan(kernels.hardware, kernels.gradients(spec, rows), spec, rows, which)
+        partial = builder.scratch((plan.partial_size,), FLOAT32)
+        self._add(plan, partial)
+        if plan.sum_groups:
+            outputs = [*outputs, *NO_WEIGHTS][: 2 * len(NO_WEIGHTS)]
+            launch = single(SUM_SPLITS, plan.sum_groups, plan.sum_params + offsets(*outputs))
+            add(builder, launch, [partial, *outputs], outputs)
+
+    def _add(self, plan: GradientsPlan, partial: View | None) -> None:
+        params, writes = self._start + plan.params + self._end, [partial, self._wanted.x]
+        for product in plan.products:
+            add(self._builder, product.with_params(params), [*self._inputs, *writes], writes)
 
 
-def _window_length(spec: LayerSpec, T: int, B: int, tokens: int) -> int:
-    rows = sizes.MAX_WINDOW // sizes.slots_width(spec)
+def _dropout(builder: Builder, dropout: Dropout | None, x: View, index: int, steps: range) -> None:
+    """On the input of the stack's layer `index`, or on the gradient of that."""
+    if dropout:
+        probability, seed, lowest = dropout
+        pointwise.dropout(builder, x, probability, seed, lowest + index - 1, steps)
+
+
+def _of_all(state: State, stack: Stack) -> list[View | None]:
+    """The state of all the stack's layers, from that of the lowest."""
+    return [part and part.rows(0, stack.layers * part.shape[0]) for part in state]
+
+
+def _by_layer(buffers: Sequence[_Buffers], busy: Container[int]) -> list[_Buffers]:
+    """A time loop's arguments for each layer that it could take: absent unless that is `busy`."""
+    absent = [None] * len(buffers[0])
+    return [buffers[index] if index in busy else absent for index in range(MAX_LAYERS)]
+
+
+def _window_length(layer: LayerInputs, layers: int) -> int:
+    T, B, tokens = layer.sizes()
+    rows = sizes.MAX_WINDOW // (layers * sizes.slots_width(layer.spec))
     longest = T if tokens <= rows else max(1, rows // B)
     return ceil_div(T, max(ceil_div(T, longest), 2 if SHORT_LAUNCHES in preferred() else 1))
-
-
-def _loop_dispatch(spec: LayerSpec, loop: Loop, trips: range) -> Dispatch:
-    seconds = loop.step_seconds / loops.phases(spec)
-    return dispatch(loop.shader, range(loop.groups), seconds, trips, one_trip_each=loop.spread)
-
-
-def _by_field(weights: Sequence[Weights]) -> list[tuple[View | None, ...]]:
-    """Each field of `Weights`, as a pair for the two directions."""
-    return list(zip(*(*weights, _NO_WEIGHTS)[:2], strict=True))
-
-
-def _offsets(*arrays: View | None) -> bytes:
-    return pack(*[ABSENT if array is None else array.layout.offset for array in arrays])
-
-
-def _view(array: View | None, axes: int = 3) -> bytes:
-    """A `View3` or a `View2`. An axis of size 1 may have a stride that is too large for them."""
-    if array is None:
-        return pack(ABSENT, *[0] * axes)
-    shape, strides, offset = array.layout
-    return pack(offset, *[s if n > 1 else 0 for n, s in zip(shape, strides, strict=True)])
-
-
-def _boundaries(bounds: Boundaries) -> bytes:
-    return _offsets(bounds.lengths) + _view(bounds.resets, axes=2) + _offsets(bounds.starts)

@@ -77,6 +77,7 @@ TENFOLD = (FORECAST._replace(name="tenfold-T", T=3650), FORECAST._replace(name="
 RECOMPUTED = (TENFOLD[0], FORECAST, LONG, LM, TAGGER, PACKED)
 ONE_ROW = tuple(Case(f"row{H}", 128, 1, 128, H) for H in (384, 512, 768, 1024))
 NARROW = (*ONE_ROW, SPEAKER, TTS)
+STACKS = (SPEAKER, LM, Case("deep", 1000, 4, 32, 64, layers=4))
 UNEVEN = Case("uneven", 2000, 128, 16, 128, shortest=20, one_long_row=True)
 EVEN = Case("even", 20, 227, 16, 128)  # a dense batch of as many tokens
 CLASSIFIER = Case("classifier", 48, 32, 32, 64, directions=2)

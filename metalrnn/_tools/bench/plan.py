@@ -69,6 +69,7 @@ FLOAT16 = Library(
     "mr float16", "with_metalrnn:in_float16", ("metalrnn",), tolerance=_INT8_TOLERANCE
 )
 INT8 = Library("mr int8", "with_metalrnn:in_int8", ("metalrnn",), tolerance=_INT8_TOLERANCE)
+IN_TURN = Library("mr in turn", "with_metalrnn:layers_in_turn", ("metalrnn",))
 MODULE = _on_torch("mt", "our_module", "metalrnn.torch")
 RECOMPUTING = _on_torch("mt recompute", "our_module_recomputing", "metalrnn.torch")
 CELL = _on_torch("mt cell", "our_cell", "metalrnn.torch")
@@ -111,6 +112,7 @@ _CUDA = (
     Ratio("no TF32 / mt", CUDA_MODULE, (CUDNN_FLOAT32,)),
     Ratio("graph / graph", CUDA_GRAPH, (CUDNN_GRAPH,)),
 )
+_STACKS = (Ratio("in turn / mr", METALRNN, (IN_TURN,)),)
 _GEMM = (Ratio("cuBLAS / mr", CUDA_MATMUL, (CUBLAS,)),)
 _METAL = (
     Ratio("MPS / mr", METALRNN, (MPS,)),
@@ -167,6 +169,11 @@ COMPARISONS = (
         Comparison("narrow", device, "inference", "Narrow weights", cases.NARROW, _NARROW)
         for device in ("cuda", *METALS)
     ),
+    *(
+        Comparison("stacks", device, task, "Layers side by side", cases.STACKS, _STACKS)
+        for device in ("cuda", *METALS)
+        for task in TASKS
+    ),
     Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
     Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
     *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
@@ -183,6 +190,7 @@ SUITES = {
     "packed": ("cpu", "cuda", *METALS),
     "recompute": ("cpu", "cuda", *METALS),
     "narrow": ("cpu", "cuda", *METALS),
+    "stacks": ("cuda", *METALS),
     "sizes": ("cpu",),
     "cells": ("cpu",),
     "models": ("cpu",),

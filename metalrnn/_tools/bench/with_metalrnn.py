@@ -11,6 +11,7 @@ from metalrnn._tools.bench.cases import Case, Floats, data
 from metalrnn._tools.bench.runner import PreparedCall
 from metalrnn.backend import registry
 from metalrnn.backend.gpu.runtime import Runtime
+from metalrnn.backend.preference import IN_TURN, preferring
 
 
 def recurrent(
@@ -43,6 +44,10 @@ def recurrent(
 
 in_float16 = functools.partial(recurrent, weight_dtype="float16")
 in_int8 = functools.partial(recurrent, weight_dtype="int8")
+
+
+def layers_in_turn(case: Case, device: str, training: bool) -> PreparedCall:
+    return recurrent(case, device, training)._replace(settings=lambda: preferring(IN_TURN))
 
 
 def matmul(case: Case, device: str, training: bool) -> PreparedCall:

@@ -16,7 +16,7 @@ from metalrnn._tools.fuzz.draw_program import draw_program
 from metalrnn._tools.fuzz.extremes import NETCDF_FILL, draw_exponent, draw_extreme, with_extreme
 from metalrnn._tools.fuzz.protocol import Abilities
 from metalrnn._tools.fuzz.sampler import Sampler, weighted
-from metalrnn.backend.preference import SHORT_LAUNCHES, SHORT_SUMS
+from metalrnn.backend.preference import SHORT_LAUNCHES, SHORT_SUMS, SIDE_BY_SIDE
 
 _WORK = 6_000_000  # see `Recurrent.work`: 10 ms of the reference
 _SATURATING = 120.0  # Metal's own tanh is NaN past 44
@@ -56,7 +56,7 @@ _TRAITS: dict[str, Callable[[Sampler], Any]] = {
     "fill": _of({None: 45, -1: 1, 0: 1, 1: 1}),  # H less the largest that a preferred kernel takes
     "empty": _of({None: 60, "steps": 1, "batch": 1}),
     "kind": Sampler.seed,
-    "num_layers": _of({1: 5, 2: 2, 3: 2}),
+    "num_layers": _of({1: 10, 2: 4, 3: 3, 4: 1, 5: 1}),
     "bias": _of({True: 4, False: 1}),
     "batch_first": _of({False: 1, True: 1}),
     "dropout": _of({0.0: 13, 0.5: 5, 0.25: 2, 0.9: 1, 1.0: 1}),
@@ -139,7 +139,7 @@ class _Preferences:
     def __init__(self, kernels: tuple[str, ...]) -> None:
         # By the kind of call, the groups of kernels that compete for one task.
         self._groups: dict[str, dict[str, list[str]]] = {kind: {} for kind in (*CELLS, "program")}
-        for name in (*kernels, SHORT_LAUNCHES, SHORT_SUMS) if kernels else ():
+        for name in (*kernels, SHORT_LAUNCHES, SHORT_SUMS, SIDE_BY_SIDE) if kernels else ():
             cell, loop = re.search("|".join(CELLS), name), re.search("(forward|backward)_", name)
             task = loop[0] if loop else name.partition("[")[0]
             for kind in [cell[0]] if cell else self._groups:

@@ -1,0 +1,13 @@
+// Among a backward loop's arguments: the buffers of the layers above the first. See stack.h.
+device const float4* packed1 [[buffer(14)]],
+device const float* saved1 [[buffer(15)]],
+device const float* grad_y1 [[buffer(16)]],
+device float4* grads1 [[buffer(17)]],
+device const float4* packed2 [[buffer(18)]],
+device const float* saved2 [[buffer(19)]],
+device const float* grad_y2 [[buffer(20)]],
+device float4* grads2 [[buffer(21)]],
+device const float4* packed3 [[buffer(22)]],
+device const float* saved3 [[buffer(23)]],
+device const float* grad_y3 [[buffer(24)]],
+device float4* grads3 [[buffer(25)]],

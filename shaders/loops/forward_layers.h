@@ -1,0 +1,10 @@
+// Among a forward loop's arguments: the buffers of the layers above the first. See stack.h.
+device const float4* packed1 [[buffer(13)]],
+device Slots* slots1 [[buffer(14)]],
+device float* y1 [[buffer(15)]],
+device const float4* packed2 [[buffer(16)]],
+device Slots* slots2 [[buffer(17)]],
+device float* y2 [[buffer(18)]],
+device const float4* packed3 [[buffer(19)]],
+device Slots* slots3 [[buffer(20)]],
+device float* y3 [[buffer(21)]],
