@@ -72,10 +72,13 @@ def _path_of(entry: str) -> str:
 
 
 class _Expander:
-    """Pastes each header in once. `#include "tensors/{NUMBERS}.h"` names a header by a macro."""
+    """Pastes each header in once. `#include "tensors/{NUMBERS}.h"` names a header by a macro.
+
+    A variant that names no CORE has the portable one.
+    """
 
     def __init__(self, macros: dict[str, int | str], cell_header: str) -> None:
-        self._names = macros | {"CELL": _CELL_FILE}
+        self._names = {"CORE": "scalar"} | macros | {"CELL": _CELL_FILE}
         self._cell_header = cell_header
         self._seen: set[str] = set()
 

@@ -13,6 +13,7 @@ from metalrnn.backend import cells, selfcheck
 from metalrnn.backend.gpu import gemm
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.gemm import FLOAT32
+from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.gpu.rnn import choice, loops, trial
 from metalrnn.backend.gpu.rnn.loops import Pass
 from metalrnn.backend.preference import preferring
@@ -104,12 +105,7 @@ class Tuner:
                 T = min(max(16, 2**24 // (B * H * H)), 256, _MAX_UNITS // (B * H))
                 passes: tuple[Pass, ...] = ("forward",) if spec.matrix_type else get_args(Pass)
                 for which in passes if T >= 8 else ():
-                    candidates = loops.candidates(hardware, which, spec, B)
-                    seconds = {c.shader: c.seconds(hardware, spec, T) for c in candidates}
-                    limit = _HOPELESS * min(seconds.values())
-                    hopeful = [
-                        s for s in sorted(seconds, key=seconds.__getitem__) if seconds[s] <= limit
-                    ]
+                    hopeful = _hopeful(hardware, which, spec, T, B)
                     prepare = functools.partial(self._pass, which, spec, T, B)
                     yield Problem(
                         loops.problem(which, spec, B),
@@ -142,6 +138,15 @@ class Tuner:
         device, rng = self._device, np.random.default_rng(0)
         a, b = (device.upload(rng.random(shape), FLOAT32) for shape in ((side, K), (K, side)))
         return functools.partial(gemm.matmul, device, device.empty((side, side), FLOAT32), a, b)
+
+
+def _hopeful(hardware: Hardware, which: Pass, spec: LayerSpec, T: int, B: int) -> list[Shader]:
+    """The time loops that are worth timing, the likeliest first. Unproven ones get a fair turn."""
+    candidates = loops.candidates(hardware, which, spec, B)
+    ranked = sorted(candidates, key=lambda loop: loop.seconds(hardware, spec, T))
+    limit = _HOPELESS * ranked[0].seconds(hardware, spec, T)
+    fair = [loop._replace(unproven=False) for loop in ranked]
+    return [loop.shader for loop in fair if loop.seconds(hardware, spec, T) <= limit]
 
 
 def _specs() -> Iterator[LayerSpec]:

@@ -1,4 +1,4 @@
-// The portable backward time loop in one launch: a group takes some rows through every phase.
+// The backward time loop for any size, in which a group takes some rows through every phase.
 #include "common/launch.h"
 #include "loops/backward_phases.h"
 #include "loops/tiled.h"
@@ -22,20 +22,20 @@ kernel void backward_tiled(constant Params& p [[buffer(0)]],
                            uint tid [[thread_position_in_threadgroup]],
                            uint group [[threadgroup_position_in_grid]],
                            uint threads [[threads_per_threadgroup]]) {
-    threadgroup float4 partial[MR_ROWS * MR_THREADS];
+    threadgroup float4 partial[PARTIAL_QUADS];
     if (!begin_group(stamps, group, tid, threads)) return;
     const Turn turn = turn_of(p.range, p.stack, group, true);
     SELECT_LAYER(turn);
     const Sizes n = p.n;
     const Arrays a = {saved, resets, grad_y_of(p, turn, grad_y), grad_h_n, grad_c_n,
                       grad_h0, grad_c0, grads, grad_every_c, grad_h0, grad_c0};
-    const Tile tile = tile_of(n, turn.group, 1, MR_ROWS);
+    const Tile tile = tile_of(n, turn.group, p.slices, MR_ROWS);
     const Sequence first = sequence_of(n, p.bounds, lengths, starts, tile.first_row, tile.d);
     for (uint trip = turn.first; trip < turn.last; trip++) {
         const Phase phase = phase_of(n, trip);
         const Product product = product_of(n, tile, first, phase, grads, packed);
-        Band band = first_band(product);
-        for (; band.first < product.width; band.first += band.quads) {
+        Band band = first_own_band(product, tile);
+        for (; band.first < product.width; band.first += tile.slices * band.quads) {
             multiply_band(product, band, partial, tid);
             const uint results = 4 * band.quads;
             for (uint i = tid; i < tile.rows * results; i += MR_THREADS) {

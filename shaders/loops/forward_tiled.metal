@@ -1,4 +1,4 @@
-// The portable forward time loop in one launch: a group takes some rows through every phase.
+// The forward time loop for any size, in which a group takes some rows through every phase.
 #include "common/launch.h"
 #include "loops/forward_phases.h"
 #include "loops/tiled.h"
@@ -32,14 +32,14 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
                           uint tid [[thread_position_in_threadgroup]],
                           uint group [[threadgroup_position_in_grid]],
                           uint threads [[threads_per_threadgroup]]) {
-    threadgroup float4 partial[MR_ROWS * MR_THREADS];
+    threadgroup float4 partial[PARTIAL_QUADS];
     if (!begin_group(stamps, group, tid, threads)) return;
     const Turn turn = turn_of(p.range, p.stack, group, false);
     SELECT_LAYER(turn);
     vectors += turn.layer * vectors_size(p.n);
     const Sizes n = p.n;
     const Arrays a = {resets, slots, y, h_n, c_n, vectors, every_c, ON_ENTRY(slots), c_n, vectors};
-    const Tile tile = tile_of(n, turn.group, 1, MR_ROWS);
+    const Tile tile = tile_of(n, turn.group, p.slices, MR_ROWS);
     const Sequence first = sequence_of(n, p.bounds, lengths, starts, tile.first_row, tile.d);
     if (turn.first == 0) {
         take_initial_state(p, a, tile, h0, c0, tid);
@@ -49,8 +49,8 @@ kernel void forward_tiled(constant Params& p [[buffer(0)]],
         const Phase phase = phase_of(n, trip - 1);
         const uint step = phase.steps_before;
         const Product product = product_of(n, tile, first, phase, vectors, packed);
-        Band band = first_band(product);
-        for (; band.first < product.width; band.first += band.quads) {
+        Band band = first_own_band(product, tile);
+        for (; band.first < product.width; band.first += tile.slices * band.quads) {
             multiply_band(product, band, partial, tid);
             // A result is one unit's slots, or one element of the projection.
             const uint floats = phase.projecting ? 1 : MR_SLOTS, results = 4 * band.quads / floats;

@@ -1,72 +1,20 @@
 // The product in a step of the tiled time loops: MR_ROWS row vectors times a packed matrix, so that
-// each weight that is loaded serves them all. It takes any size, and no SIMD-group function.
+// each weight that is loaded serves them all. It takes any size.
 //
-// A group takes a band of the matrix's columns at a time. Each thread sums one quad of columns over
-// a part of the depth, and the parts meet in threadgroup memory.
-#include "loops/blocks.h"
+// A group takes a band of the matrix's columns at a time. The core's header does the arithmetic, in
+// a threadgroup array `partial` of PARTIAL_QUADS.
 #include "loops/phases.h"
 
 struct Band {
     uint first, quads, parts;
 };
 
-inline Band first_band(Product product) {
-    const uint even = ceil_div(product.width, ceil_div(product.width, MR_THREADS));
-    const uint quads = ceil_div(even, QUADS_A_UNIT) * QUADS_A_UNIT;  // no unit lies in two bands
-    return Band{0, quads, min(MR_THREADS / quads, product.depth)};
-}
+#include "loops/tiled_{CORE}.h"
 
-// Adds one part of the depth to each row's sums for a quad of columns.
-template <uint TYPE>
-inline void add_part(thread float4* sums, Product product, uint quad_at, uint part, uint parts) {
-    // With the trips counted beforehand, the compiler can start several trips' loads at once.
-    const uint pitch = product.matrix_pitch, trips = ceil_div(product.depth - part, parts);
-#if MR_ROWS > 4  // two trips would take so many registers that only one group fits a core
-#pragma unroll 1
-#else
-#pragma unroll 2
-#endif
-    for (uint trip = 0; trip < trips; trip++) {
-        const uint k = trip * parts + part, at = block_words(TYPE) * k * pitch + quad_at;
-        const Block block = load_block<TYPE>(product.matrix + at, pitch);
-#pragma unroll
-        for (uint r = 0; r < MR_ROWS; r++) {
-            const uint row = min(r, product.rows - 1);
-            sums[r] = add_block(sums[r], block, product.vectors[row * product.vector_pitch + k]);
-        }
-    }
-}
-
-// Fills `partial`, (MR_ROWS, parts, quads), and waits until the whole group has.
-inline void multiply_band(Product product, Band band, threadgroup float4* partial, uint tid) {
-    const uint quad_at = band.first + tid % band.quads, part = tid / band.quads;
-    if (quad_at < product.width && part < band.parts) {
-        float4 sums[MR_ROWS];
-#pragma unroll
-        for (uint r = 0; r < MR_ROWS; r++) sums[r] = float4(0.0f);
-        switch (product.type) {
-            case W_WIDE: add_part<W_WIDE>(sums, product, quad_at, part, band.parts); break;
-            case W_FLOAT16: add_part<W_FLOAT16>(sums, product, quad_at, part, band.parts); break;
-            case W_BFLOAT16: add_part<W_BFLOAT16>(sums, product, quad_at, part, band.parts); break;
-            default:
-                add_part<W_INT8>(sums, product, quad_at, part, band.parts);
-#pragma unroll
-                for (uint r = 0; r < MR_ROWS; r++) sums[r] *= product.scales[quad_at];
-        }
-#pragma unroll
-        for (uint r = 0; r < MR_ROWS; r++) partial[r * MR_THREADS + tid] = sums[r];
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-}
-
-// Row r's result in one column of the band, as floats, or in one quad of it, as float4s.
-template <typename Value>
-inline Value band_result(Band band, threadgroup const Value* partial, uint r, uint column) {
-    const uint per_quad = sizeof(float4) / sizeof(Value);
-    Value sum = Value(0.0f);
-#pragma unroll 8
-    for (uint part = 0; part < band.parts; part++) {
-        sum += partial[(r * MR_THREADS + part * band.quads) * per_quad + column];
-    }
-    return sum;
+// If several groups share a tile's rows, they take its bands in turn. They cannot wait for each
+// other, so a launch then takes only one phase.
+inline Band first_own_band(Product product, Tile tile) {
+    Band band = first_band(product);
+    band.first = tile.slice * band.quads;
+    return band;
 }

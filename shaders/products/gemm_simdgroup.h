@@ -44,6 +44,7 @@ inline void multiply_panels(thread Running& own, threadgroup const float* panel_
 }
 
 // Which lane holds which element is unspecified, so the results go through the panels' memory.
+// The tile stays there in row-major order, which loops/tiled_simdgroup.h relies on.
 inline void finish(thread Sums& sums, thread const Running& own, threadgroup float4* shared,
                    uint tid) {
     threadgroup_barrier(mem_flags::mem_threadgroup);

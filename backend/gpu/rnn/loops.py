@@ -5,8 +5,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.gpu.choice import size_class
+from metalrnn.backend.gpu.gemm import Gemm, Tile
 from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.gpu.runtime import ceil_div, round_up
+from metalrnn.backend.preference import PURE, SHORT_LAUNCHES, preferred
 from metalrnn.backend.spec import LayerSpec
 from metalrnn.backend.weight_types import WeightType
 from metalrnn.shaders import Shader, variant
@@ -30,6 +32,12 @@ class Tiled(NamedTuple):
     rows: int
 
 
+class Matrices(NamedTuple):
+    """The tiled loop on SIMD-group matrices, for large batches: see tiled_simdgroup.h."""
+
+    tile: Tile
+
+
 class Spread(NamedTuple):
     """Any size, with each step spread over the GPU in a launch of its own: see spread.h."""
 
@@ -42,7 +50,7 @@ class Spread(NamedTuple):
     side_by_side: int = 2  # groups that should share a core's registers
 
 
-Shape: TypeAlias = Resident | Tiled | Spread
+Shape: TypeAlias = Resident | Tiled | Matrices | Spread
 
 
 RESIDENT = [
@@ -77,6 +85,7 @@ SPREAD = {
         Spread(8, 1, 8, 1, ahead=1),
     ],
 }
+MATRICES = Matrices(Tile(32, 64, 16, 128, 16, "simdgroup", 0.7))
 TILED_THREADS = 256
 TUNED_SIZES = (32, 64, 96, 128, 192, 256, 384, 512, 1024)
 
@@ -97,19 +106,20 @@ class Loop(NamedTuple):
     padded_P: int
     parts: int  # as in pack.h
     step_seconds: float  # on the GPU
-    may_spill: bool = False  # registers: then only a timing should choose it
+    # It may spill registers, or no GPU that we can time has it: only a timing should choose it.
+    unproven: bool = False
     packed_type: WeightType = WeightType.WIDE  # of W_hh: the layer's, or else packing widens it
     stacks: bool = True  # whether it can take layers side by side, as in stack.h
 
     @property
     def portable(self) -> bool:
-        return not self.resident
+        return not self.resident and ("CORE", "simdgroup") not in self.shader.macros
 
     def seconds(self, hardware: Hardware, spec: LayerSpec, T: float) -> float:
         launches = 1 + T * phases(spec) if self.spread else 1
         singly = min(launches, 4)  # about so many of a series go at the full price
         launching = singly * hardware.launch_seconds + (launches - singly) * hardware.series_seconds
-        return launching + (8 if self.may_spill else 1) * T * self.step_seconds
+        return launching + (8 if self.unproven else 1) * T * self.step_seconds
 
 
 def phases(spec: LayerSpec) -> int:
@@ -123,8 +133,8 @@ def padded_sizes(spec: LayerSpec) -> tuple[int, int]:
 
 
 def shaders(which: Pass, cell: Cell) -> list[Shader]:
-    shapes: list[Shape] = [*TILED, *SPREAD[which], *_resident_shapes(which, cell)]
-    return [_shader(which, cell, shape) for shape in shapes]
+    shapes: list[Shape] = [*TILED, *SPREAD[which], *_resident_shapes(which, cell), MATRICES]
+    return [variant_of(which, cell, shape) for shape in shapes]
 
 
 def problem(which: Pass, spec: LayerSpec, B: int) -> str:
@@ -136,9 +146,14 @@ def problem(which: Pass, spec: LayerSpec, B: int) -> str:
     return f"{which} {cell} H<={units} B*D<={size_class(B * spec.directions, 4)}"
 
 
-@functools.lru_cache(256)
 def candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> list[Loop]:
     """The variants that can run the call."""
+    return _candidates(hardware, which, spec, B, preferred())
+
+
+@functools.lru_cache(256)
+def _candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, *_: object) -> list[Loop]:
+    """The unnamed argument only keys the cache."""
     loops = [_tiled(hardware, which, spec, B, shape) for shape in TILED]
     loops += [_spread(hardware, which, spec, B, shape) for shape in SPREAD[which]]
     if not spec.proj_size:
@@ -148,7 +163,7 @@ def candidates(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> list
             if spec.hidden_size <= shape.size and (spec.matrix_type or not shape.narrow)
         ]
         loops += [_resident(hardware, which, spec, B, shape) for shape in fitting]
-    return loops
+    return [*loops, _matrices(hardware, which, spec, B)]
 
 
 @functools.cache
@@ -171,11 +186,15 @@ def _itemsize(spec: LayerSpec) -> int:
     return spec.matrix_type.dtype(spec.dtype).itemsize
 
 
-def _shader(which: Pass, cell: Cell, shape: Shape) -> Shader:
+def variant_of(which: Pass, cell: Cell, shape: Shape) -> Shader:
     if isinstance(shape, Tiled):
         return variant(
             f"{which}_tiled", TILED_THREADS, cell.header, CELL=cell.name, ROWS=shape.rows
         )
+    if isinstance(shape, Matrices):
+        M, N, depth, threads, across, core, *_ = shape.tile
+        tile = {"ROWS": M, "TILE_N": N, "DEPTH": depth, "ACROSS": across}
+        return variant(f"{which}_tiled", threads, cell.header, CELL=cell.name, CORE=core, **tile)
     if isinstance(shape, Spread):
         macros = {name.upper(): size for name, size in shape._asdict().items()}
         return variant(
@@ -206,7 +225,7 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
     seconds += contention * max(hardware.seconds(groups, 0, streamed, repeated=True), 0.8 * waiting)
     may_spill = hardware.is_apple and (shape.kept > 16 or threads > 256)
     parts = shape.lanes * (4 // slots if which == "forward" else 4)
-    shader = _shader(which, spec.cell, shape)
+    shader = variant_of(which, spec.cell, shape)
     padded = shape.size, shape.size
     packed_type = spec.matrix_type if shape.narrow else WeightType.WIDE
     return Loop(shader, True, False, groups, 1, *padded, parts, seconds, may_spill, packed_type)
@@ -225,9 +244,28 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
     seconds = max(busy, waiting) if groups > hardware.cores else busy + waiting
     waves = ceil_div(groups, _GROUPS_A_CORE * hardware.cores)
     seconds += 3 * phases(spec) * hardware.latency * waves
-    shader = _shader(which, spec.cell, shape)
+    shader = variant_of(which, spec.cell, shape)
     padded, kind = padded_sizes(spec), spec.matrix_type
     return Loop(shader, False, False, groups, 1, *padded, 1, seconds, packed_type=kind)
+
+
+def _matrices(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> Loop:
+    """A group takes all the bands of its rows; or, if launches are cheap, one band in each."""
+    H, slots, tile = spec.hidden_size, spec.cell.slots * spec.hidden_size, MATRICES.tile
+    width, depth = (slots, spec.output_size) if which == "forward" else (H, slots)
+    shader, bands = variant_of(which, spec.cell, MATRICES), ceil_div(width, tile.N)
+
+    def loop(slices: int, spread: bool) -> Loop:
+        groups = spec.directions * ceil_div(B, tile.M) * slices
+        seconds = bands // slices * Gemm(shader, tile).seconds(hardware, groups, depth)
+        seconds += hardware.seconds(groups, 3 * _CELL_INSTRUCTIONS * tile.M * H / slices, 0)
+        return Loop(shader, False, spread, groups, slices, *padded_sizes(spec), 1, seconds, True)
+
+    whole, by_steps = loop(1, spread=False), loop(bands, spread=True)
+    if PURE in preferred():  # only the spread kernels can write one step at a time
+        return whole
+    pays = by_steps.step_seconds + phases(spec) * hardware.series_seconds < whole.step_seconds
+    return by_steps if pays or SHORT_LAUNCHES in preferred() else whole
 
 
 def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spread) -> Loop:
@@ -243,7 +281,7 @@ def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spr
     loaded = 16 * depth * (_itemsize(spec) * shape.across + rows)
     seconds = phases(spec) * hardware.latency
     seconds += hardware.seconds(groups, work, 0) + hardware.seconds(groups, 0, loaded)
-    shader = _shader(which, spec.cell, shape)
+    shader = variant_of(which, spec.cell, shape)
     padded, kind = padded_sizes(spec), spec.matrix_type
     loop = Loop(shader, False, True, groups, slices, *padded, shape.lanes, seconds)
     return loop._replace(packed_type=kind, stacks=rows <= 4)

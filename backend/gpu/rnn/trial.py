@@ -31,7 +31,7 @@ def smallest_full_use(shader: Shader, cell: Cell) -> tuple[LayerSpec, int, int]:
     """A small layer, T and B at which all of a variant's threads have work, and some have less."""
     macros = dict(shader.macros)
     H = int(macros.get("SIZE", 40)) - 3
-    T, B = (3, 2) if "SIZE" in macros else (7, 10)
+    T, B = (3, 2) if "SIZE" in macros else (7, max(10, int(macros.get("ROWS", 0)) - 3))
     return LayerSpec(cell, 5 if "SIZE" in macros else 70, H, 0, 2, True, FLOAT32), T, B
 
 

@@ -70,6 +70,7 @@ FLOAT16 = Library(
 )
 INT8 = Library("mr int8", "with_metalrnn:in_int8", ("metalrnn",), tolerance=_INT8_TOLERANCE)
 IN_TURN = Library("mr in turn", "with_metalrnn:layers_in_turn", ("metalrnn",))
+MATRIX_TILES = Library("mr matrix tiles", "with_metalrnn:on_matrix_tiles", ("metalrnn",))
 MODULE = _on_torch("mt", "our_module", "metalrnn.torch")
 RECOMPUTING = _on_torch("mt recompute", "our_module_recomputing", "metalrnn.torch")
 CELL = _on_torch("mt cell", "our_cell", "metalrnn.torch")
@@ -113,6 +114,7 @@ _CUDA = (
     Ratio("graph / graph", CUDA_GRAPH, (CUDNN_GRAPH,)),
 )
 _STACKS = (Ratio("in turn / mr", METALRNN, (IN_TURN,)),)
+_TILES = (Ratio("mr / matrix tiles", MATRIX_TILES, (METALRNN,)),)
 _GEMM = (Ratio("cuBLAS / mr", CUDA_MATMUL, (CUBLAS,)),)
 _METAL = (
     Ratio("MPS / mr", METALRNN, (MPS,)),
@@ -174,6 +176,11 @@ COMPARISONS = (
         for device in ("cuda", *METALS)
         for task in TASKS
     ),
+    *(
+        Comparison("tiles", device, task, "Matrix tiles", (cases.TAGGER, cases.WIDE), _TILES)
+        for device in METALS
+        for task in TASKS
+    ),
     Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
     Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
     *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
@@ -191,6 +198,7 @@ SUITES = {
     "recompute": ("cpu", "cuda", *METALS),
     "narrow": ("cpu", "cuda", *METALS),
     "stacks": ("cuda", *METALS),
+    "tiles": METALS,  # CUDA only imitates the matrix instructions
     "sizes": ("cpu",),
     "cells": ("cpu",),
     "models": ("cpu",),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -10,6 +10,7 @@ import metalrnn as mr
 from metalrnn._tools.bench.cases import Case, Floats, data
 from metalrnn._tools.bench.runner import PreparedCall
 from metalrnn.backend import registry
+from metalrnn.backend.gpu.rnn import loops
 from metalrnn.backend.gpu.runtime import Runtime
 from metalrnn.backend.preference import IN_TURN, preferring
 
@@ -48,6 +49,12 @@ in_int8 = functools.partial(recurrent, weight_dtype="int8")
 
 def layers_in_turn(case: Case, device: str, training: bool) -> PreparedCall:
     return recurrent(case, device, training)._replace(settings=lambda: preferring(IN_TURN))
+
+
+def on_matrix_tiles(case: Case, device: str, training: bool) -> PreparedCall:
+    cell = case.network().first.cell
+    names = [loops.variant_of(which, cell, loops.MATRICES).name for which in get_args(loops.Pass)]
+    return recurrent(case, device, training)._replace(settings=lambda: preferring(*names))
 
 
 def matmul(case: Case, device: str, training: bool) -> PreparedCall:
