@@ -9,9 +9,21 @@
 
 enum { OWN_BANDS = MR_SIZE * MR_SLOTS / MR_LANES / 16 };
 
+// Were float32 weights kept as bits too, NVIDIA's compiler would take a step's sums one by one.
+#ifdef MR_NARROW
+typedef uint4 Word;
+#else
+typedef float4 Word;
+
+template <uint TYPE>
+inline Block block_of(thread const float4* w) {
+    return Block{w[0], w[1], w[2], w[3]};
+}
+#endif
+
 template <uint PARTS>
 struct Weights {
-    uint4 kept[MR_KEPT];
+    Word kept[MR_KEPT];
     device const float4* own;
     uint bands;  // how many bands of four rows are not all padding
 
@@ -25,7 +37,7 @@ struct Weights {
         const uint last = OWN_BANDS * block_words(type) - 1;  // int8 may not fill the registers
 #pragma unroll
         for (uint i = 0; i < MR_KEPT; i++) {
-            kept[i] = ((device const uint4*)own)[min(i, last) * MR_THREADS];
+            kept[i] = ((device const Word*)own)[min(i, last) * MR_THREADS];
         }
     }
 
