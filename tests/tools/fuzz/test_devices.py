@@ -3,9 +3,12 @@
 import pytest
 
 from metalrnn._tools.fuzz import known_faults
+from metalrnn._tools.fuzz.case import Recurrent
 from metalrnn._tools.fuzz.compare import Problem
 from metalrnn._tools.fuzz.runner import Finding, fuzz
 from metalrnn._tools.fuzz.stream import Stream
+from metalrnn.backend.weight_types import WeightType
+from metalrnn.torch._call import HALVES
 from tests.tools.fuzz.support import InProcess, planted, run_script, script_of
 
 
@@ -43,6 +46,21 @@ def test_the_tiled_transpose_of_every_width_is_reached(gpu):
         if missing and case[0].kind == "program":
             missing -= set(target.run(case).kernels)
     assert not missing
+
+
+@pytest.mark.parametrize("source", [None, "metalrnn.torch:GRU"])
+def test_a_fault_in_each_narrow_type_is_found(source, monkeypatch):
+    worker = InProcess(source)
+    stream, types = Stream(worker.abilities, 0), worker.abilities.weight_dtypes
+    calls = [call for n in range(100) for call in stream[n] if isinstance(call, Recurrent)]
+    chosen = [next(c for c in calls if c.weight_dtype == t and c.steps * c.batch) for t in types]
+    assert len(chosen) == 2 and worker.run(tuple(chosen)).problem is None
+
+    other = {WeightType.FLOAT16: WeightType.BFLOAT16, WeightType.BFLOAT16: WeightType.FLOAT16}
+    monkeypatch.setattr("metalrnn.torch._engine.HALVES", {t: other[w] for t, w in HALVES.items()})
+    widened = WeightType.widened
+    monkeypatch.setattr(WeightType, "widened", lambda *arguments: 1.01 * widened(*arguments))
+    assert all(worker.run((call,)).problem.kind == "wrong" for call in chosen)
 
 
 def test_torch_is_clean_and_what_it_lacks_is_skipped():
