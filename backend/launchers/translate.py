@@ -60,6 +60,11 @@ class Kernel(NamedTuple):
         """The buffer arguments, on both sides of any #if."""
         return [_buffer(found) for found in _ARGUMENT.finditer(self.signature) if found["slot"]]
 
+    def positions(self) -> dict[str, str]:
+        """The other arguments' names, each with the attribute that it asks for."""
+        found = _ARGUMENT.finditer(self.signature)
+        return {a["name"]: a["attribute"] for a in found if a["attribute"] and not a["slot"]}
+
     def writable_slots(self) -> frozenset[int]:
         """The slots of the buffers that are declared neither `const` nor `constant`."""
         read_only = {"const", "constant"}
@@ -83,7 +88,7 @@ class Kernel(NamedTuple):
 
 def translate(source: str, target_header: str, entry_point: Callable[[Kernel], str]) -> str:
     """One C++ file: the headers, the source, and `entry_point(kernel)` for each of its kernels."""
-    text = _without_comments(source).replace("#include <metal_stdlib>", "")
+    text = without_comments(source).replace("#include <metal_stdlib>", "")
     text = _THREADGROUP_VARIABLES.sub(_declare_variables, text)
     parts = [target_header, read_text(__package__, "msl.h")]
     # Inside `metal`, its names hide the compiler's own exp, min and float4.
@@ -94,7 +99,7 @@ def translate(source: str, target_header: str, entry_point: Callable[[Kernel], s
 def kernels(source: str) -> list[Kernel]:
     return [
         Kernel(found["name"], found["threads"] or "1024", found["signature"])
-        for found in _KERNEL.finditer(_without_comments(source))
+        for found in _KERNEL.finditer(without_comments(source))
     ]
 
 
@@ -104,7 +109,7 @@ def read_text(package: str, filename: str) -> str:
     return f'#line 1 "{filename}"\n' + files(package).joinpath(filename).read_text(encoding="utf-8")
 
 
-def _without_comments(source: str) -> str:
+def without_comments(source: str) -> str:
     return _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n") or " ", source)
 
 

@@ -12,9 +12,13 @@ from metalrnn.backend.gpu.hardware import Hardware
 from metalrnn.backend.gpu.rnn import gradients, loops, sizes
 from metalrnn.backend.gpu.rnn.loops import Loop, Pass
 from metalrnn.backend.gpu.runtime import Runtime, ceil_div, round_up
-from metalrnn.backend.preference import preferred
+from metalrnn.backend.preference import PURE, preferred
 from metalrnn.backend.spec import LayerSpec
 from metalrnn.shaders import Shader
+
+# The largest H at which MLX's time loop is one launch. Past it, one threadgroup for a row would
+# lose to MLX's plain loop, whose products use the whole GPU.
+PURE_ONE_LAUNCH_SIZE = 256
 
 
 class Kernels(NamedTuple):
@@ -51,6 +55,9 @@ def _loop(
     spec = spec._replace(directions=layers * spec.directions)
     candidates = loops.candidates(kernels.hardware, which, spec, B)
     candidates = [loop for loop in candidates if loop.stacks or layers == 1]
+    if PURE in preferred():
+        spread = spec.hidden_size > PURE_ONE_LAUNCH_SIZE
+        candidates = [c for c in candidates if c.spread == spread or c.shader.name in preferred()]
     seconds = {loop: loop.seconds(kernels.hardware, spec, T) for loop in candidates}
     return kernels.runtime.chooser.choose(
         loops.problem(which, spec, B), seconds, lambda loop: kernels.check(loop.shader, spec.cell)

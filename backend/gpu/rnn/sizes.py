@@ -22,7 +22,7 @@ def slots_width(spec: LayerSpec) -> int:
 
 
 def saved_width(spec: LayerSpec) -> int:
-    return slots_width(spec) + sum(_plane_widths(spec))
+    return slots_width(spec) + sum(plane_widths(spec))
 
 
 def grads_width(spec: LayerSpec, padded_P: int) -> int:
@@ -61,12 +61,13 @@ def sizes_struct(spec: LayerSpec, T: int, B: int, tokens: int, loop: Loop) -> by
 def planes_struct(spec: LayerSpec, tokens: int, training: bool) -> bytes:
     if not training:
         return pack(ABSENT, ABSENT, ABSENT)
-    c, h, _ = _plane_widths(spec)
+    c, h, _ = plane_widths(spec)
     start = slots_width(spec)
     return pack(tokens * start, tokens * (start + c), tokens * (start + c + h))
 
 
-def _plane_widths(spec: LayerSpec) -> tuple[int, int, int]:
+def plane_widths(spec: LayerSpec) -> tuple[int, int, int]:
+    """What `Planes` in layer.h holds for one step of one row."""
     units = spec.directions * spec.hidden_size
     c = units * spec.cell.c_states
     return c, spec.directions * spec.output_size, units if spec.proj_size else 0
