@@ -34,7 +34,8 @@ def convert(model: Model, backend: str | None = None) -> Model:
     """
     modules = _named_modules(model)
     check_backend(backend)
-    chosen, problems = [], []
+    chosen: list[Any] = []
+    problems = []
     for name, module in modules:
         if why := _obstacle(module):
             problems.append(f"skipped {name}: {why}")
@@ -42,13 +43,14 @@ def convert(model: Model, backend: str | None = None) -> Model:
             chosen.append(module)
     if not chosen and not problems:
         problems.append(
-            f"found nothing to convert in {type(model).__name__}: it holds no mlx.nn.LSTM, GRU or RNN"
+            f"found nothing to convert in {type(model).__name__}: "
+            "it holds no mlx.nn.LSTM, GRU or RNN"
         )
     for problem in problems:  # first, since a warning may be raised as an error
         warnings.warn(f"metalrnn.mlx.convert {problem}", stacklevel=2)
     for module in chosen:
-        if not isinstance(module, Fused):
-            module.__class__ = _converted(type(module))
+        if not issubclass(type(module), Fused):
+            module.__class__ = _converted(module.__class__)
         module.backend = backend
     return model
 
@@ -59,7 +61,9 @@ def revert(model: Model) -> Model:
     A layer that was built as one of ours becomes MLX's. A `Bidirectional`, or a class that derives
     from ours, has nothing to go back to, and stays, with a warning.
     """
-    ours = [(name, module) for name, module in _named_modules(model) if isinstance(module, Fused)]
+    ours: list[tuple[str, Any]] = [
+        (name, module) for name, module in _named_modules(model) if isinstance(module, Fused)
+    ]
     for name, module in ours:
         if type(module) not in _ORIGINALS:
             message = f"metalrnn.mlx.revert skipped {name}: mlx.nn has no such class"
@@ -81,7 +85,7 @@ def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 def _obstacle(module: nn.Module) -> str | None:
     """Why a module that is recurrent, or looks it, cannot run on the kernels."""
     advice = "Call metalrnn.mlx.lstm or metalrnn.mlx.gru in its __call__"
-    if not isinstance(module, tuple(OURS)):
+    if not issubclass(type(module), tuple(OURS)):
         is_leaf = len(module.modules()) == 1 and bool(module.parameters())
         if is_leaf and _RECURRENT_NAME.search(type(module).__name__):
             return f"it does not derive from a layer of mlx.nn. {advice}"

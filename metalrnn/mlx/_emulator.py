@@ -11,7 +11,9 @@ from metalrnn.backend import emulator
 from metalrnn.backend.emulator.machine import Library
 from metalrnn.backend.emulator.memory import Buffer
 from metalrnn.backend.errors import DeviceError
-from metalrnn.mlx._gpu import MlxDevice
+from metalrnn.backend.gpu.pure_source import SHORTEST_INPUT, pure_kernel
+from metalrnn.mlx._gpu import MlxDevice, absent, metal_kernel
+from metalrnn.shaders import Shader
 
 _MAX_BUFFER_BYTES = 2**31
 
@@ -38,6 +40,20 @@ def built_text(kernel: Any, inputs: Sequence[mx.array], **call: Any) -> str:
     (node,) = (node for node in nodes if node.get("name") == "CustomKernel")
     return next(
         text for text in node["arguments"] if isinstance(text, str) and "[[kernel]]" in text
+    )
+
+
+def text_of(shader: Shader) -> str:
+    """`built_text` for a shader on float32 weights. It does not depend on the sizes."""
+    kernel = pure_kernel(shader)
+    params = mx.zeros(SHORTEST_INPUT, mx.uint32)
+    return built_text(
+        metal_kernel(shader),
+        [params, *(absent(argument.element) for argument in kernel.inputs)],
+        output_shapes=[(1,)] * len(kernel.outputs),
+        output_dtypes=[mx.float32] * len(kernel.outputs),
+        grid=(shader.threads, 1, 1),
+        threadgroup=(shader.threads, 1, 1),
     )
 
 

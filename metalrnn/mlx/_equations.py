@@ -68,7 +68,7 @@ def _direction(call: Call, step: Step, inputs: Inputs) -> list[mx.array]:
     for t, part in enumerate(mx.split(from_x, x.shape[-2], -2)):
         if resets is not None:
             state = [mx.where(resets[..., t, None], 0, old) for old in state]
-        if valid is not None:  # so that no gradient returns through the padding
+        if valid is not None:  # or else a ReLU's state could overflow in a long padding
             state = [mx.where(valid[..., t, :], old, 0) for old in state]
         state = step(part.squeeze(-2), inputs, *state)
         steps.append(state[: 1 + call.every_c])

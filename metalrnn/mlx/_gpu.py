@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -58,7 +59,9 @@ class _Launcher:
 
 
 class MlxDevice(GpuDevice):
-    def __init__(self, name: str, hardware: str, max_buffer_bytes: int, launch: Launch) -> None:
+    def __init__(
+        self, name: str, hardware: str, max_buffer_bytes: int, launch: Launch = operator.call
+    ) -> None:
         description = f"{hardware}, through MLX {mx.__version__}"
         cores = macos.gpu_cores() or apple.FEWEST_CORES
         super().__init__(cast(Launcher, _Launcher(name, description, max_buffer_bytes, cores)))
@@ -122,7 +125,7 @@ def open_gpu() -> MlxDevice:
         raise DeviceError(f"MLX {mx.__version__} finds no Metal GPU here")
     facts = mx.device_info(mx.gpu)
     hardware, limit = facts["device_name"], facts["max_buffer_length"]
-    return MlxDevice("mlx", hardware, limit, lambda kernel, **call: kernel(**call))
+    return MlxDevice("mlx", hardware, limit)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""MLX's recurrent layers on our kernels. They differ from `mlx.nn`'s only in how they are called."""
+"""MLX's recurrent layers on our kernels. They have the parameters of `mlx.nn`'s."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -124,7 +124,7 @@ class Bidirectional(Fused):
                 "forward and backward must be of one kind and size, "
                 f"got {_described(forward)} and {_described(backward)}"
             )
-        named = {getattr(layer, "backend", None) for layer in (forward, backward)} - {None}
+        named = {a.backend for a in (forward, backward) if isinstance(a, Fused) and a.backend}
         if backend is None and len(named) > 1:
             raise ValueError(f"forward and backward must have one backend, got {sorted(named)}")
         self.forward, self.backward = forward, backward

@@ -7,18 +7,22 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from metalrnn.backend.program import FIRST_WEIGHT
+from metalrnn.backend.arrays import DType
+from metalrnn.backend.program import FIRST_WEIGHT, Mode
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
 from metalrnn.mlx._call import BOUNDARIES, STATES, Call, Inputs
 from metalrnn.mlx._routes import Operand, Route
 
-_HOST_TYPES = {mx.float32: np.dtype(np.float32), mx.float64: np.dtype(np.float64)}
+_HOST_TYPES: dict[mx.Dtype, DType] = {
+    mx.float32: np.dtype(np.float32),
+    mx.float64: np.dtype(np.float64),
+}
 
 
 def forward(route: Route, call: Call, inputs: Inputs) -> list[mx.array]:
     """The call's results. In training the saved activations follow them."""
     x = inputs["x"]
-    mode = "training" if call.training else "inference"
+    mode: Mode = "training" if call.training else "inference"
     y, *rest = route.run(_network(call, inputs), mode, _operands(call, inputs), ())
     rest = rest[call.cell.states :]  # the final state is among the results already
     saved = [_result(rest.pop(), None, x.dtype)] if call.training else []

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import mlx.core as mx
@@ -21,7 +21,7 @@ BACKENDS = ("cpu", "gpu", "emulator")
 Operand: TypeAlias = tuple[mx.array, tuple[int, ...]] | None
 
 
-class Route(Protocol):
+class Route(Hashable, Protocol):
     @property
     def needs_values(self) -> bool:
         """Whether the kernels run at once, and so cannot be traced."""
@@ -80,7 +80,7 @@ def find(backend: str | None) -> Route | None:
     if backend is None:
         return CPU if mx.default_device() == mx.cpu else _default_gpu()
     check_backend(backend)
-    if backend == "gpu" and (cause := _gpu_failure()):
+    if backend == "gpu" and (cause := gpu_failure()):
         raise DeviceError(f"backend 'gpu' cannot be used: {cause}")
     return CPU if backend == "cpu" else gpu_route(backend)
 
@@ -96,7 +96,7 @@ def gpu_route(backend: str) -> OnGpu:
 
 @functools.cache
 def _default_gpu() -> OnGpu | None:
-    if cause := _gpu_failure():
+    if cause := gpu_failure():
         message = f"metalrnn.mlx will use MLX's own operations in place of its kernels: {cause}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None
@@ -104,7 +104,8 @@ def _default_gpu() -> OnGpu | None:
 
 
 @functools.cache
-def _gpu_failure() -> str | None:
+def gpu_failure() -> str | None:
+    """Why MLX's real GPU cannot be used, or None."""
     with locks.importing:
         from metalrnn.backend import selfcheck
     try:

@@ -112,7 +112,7 @@ def _floats(arrays: Inputs) -> list[str]:
 
 
 def _for_every_input(arrays: Inputs, gradients: Sequence[mx.array]) -> list[mx.array]:
-    """Zeros for the others. MLX would skip a None, and give each later gradient to a wrong input."""
+    """Zeros for the others. MLX would skip a None, and so misplace each later gradient."""
     found = dict(zip(_floats(arrays), gradients, strict=True))
     return [found[name] if name in found else mx.zeros_like(a) for name, a in arrays.items()]
 

@@ -2,6 +2,7 @@
 
 import json
 
+import mlx.core as mx
 import pytest
 import torch
 from click.testing import CliRunner
@@ -12,6 +13,7 @@ from metalrnn._tools.cli import main
 from metalrnn._tools.fuzz import known_faults
 from metalrnn.backend import registry
 from metalrnn.backend.gpu import catalog
+from metalrnn.backend.gpu.rnn import gradients
 
 # A metalcompute for the doctor's child processes. Its compiler first applies `edit`.
 MODULE = """
@@ -34,6 +36,7 @@ def quick(monkeypatch):
     title = next(title for title in known_faults.CASES if "NaN" in title)
     monkeypatch.setattr(known_faults, "CASES", {title: known_faults.CASES[title]})
     monkeypatch.setattr(catalog, "variants", lambda: TWO)
+    monkeypatch.setattr(catalog, "recurrent_variants", lambda: [gradients.SUM_SPLITS])
     monkeypatch.setattr(_doctor, "FUZZ_CASES", 1)
 
 
@@ -47,6 +50,7 @@ def faulty_mac(monkeypatch, tmp_path):
 
     monkeypatch.setattr(registry, "NAMES", ("metal",))
     monkeypatch.setattr(_doctor, "TORCH_ROUTES", ())
+    monkeypatch.setattr(_doctor, "MLX_ROUTES", ())
     monkeypatch.syspath_prepend(tmp_path)
     return examine
 
@@ -88,6 +92,26 @@ def test_present_routes_pass_and_missing_ones_come_with_their_fix(monkeypatch):
             assert {check["status"] for check in checks} == {"ok"} and "fuzz" in by_name(checks)
         else:
             assert [check["status"] for check in checks] == ["missing"]
+
+    assert by_name(report["mlx"]["cpu"])["fuzz"]["status"] == "ok"
+    statuses = {check["status"] for check in report["mlx"]["gpu"]}
+    assert statuses == {"ok" if mx.metal.is_available() else "missing"}
+
+
+def test_a_kernel_that_fails_under_mlx_is_a_finding(shaders_only, monkeypatch, tmp_path):
+    compiler = tmp_path / "c++"
+    compiler.write_text("#!/bin/sh\necho 'no such luck' >&2; exit 1\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setattr(registry, "NAMES", ())
+    monkeypatch.setattr(_doctor, "TORCH_ROUTES", ())
+    monkeypatch.setattr(_doctor, "MLX_ROUTES", ("mlx emulator",))
+    result = CliRunner().invoke(main, ["doctor", "--json"])
+    checks = by_name(json.loads(result.stdout)["mlx"]["emulator"])
+    assert result.exit_code == 1
+    assert checks["shaders"]["summary"] == "0 of 1 compile and match the reference"
+    assert "no such luck" in checks["shaders"]["problems"][0]
+    assert "no such luck" in checks["self-check"]["problems"][0]
 
 
 def test_a_short_fuzz_and_a_failed_optional_variant_are_notes(faulty_mac, monkeypatch):

@@ -97,6 +97,7 @@ CUBLAS = _on_torch("cuBLAS", "matmul", "cuda")
 
 MPS = _on_torch("MPS", "module", "torch")
 MLX = Library("MLX", "with_mlx:recurrent", ("mlx",), ("mlx",), takes_lengths=False)
+MLX_LAYERS = MLX._replace(name="mm", builder="with_mlx:our_layers", processes=("metalrnn.mlx",))
 
 _MR_TO_BEST = Ratio("best peer / mr", METALRNN, (TORCH, ORT))
 _MR_TO_TORCH = Ratio("torch / mr", METALRNN, (TORCH,))
@@ -121,6 +122,7 @@ _METAL = (
     Ratio("MLX / mr", METALRNN, (MLX,)),
     Ratio("MPS / mt", MODULE, (MPS,)),
 )
+_MLX = (Ratio("MLX / mm", MLX_LAYERS, (MLX,)),)
 _ON_CPU = {
     "inference": (_MR_TO_BEST, _MR_TO_TORCH, _MT_TO_TORCH),
     "training": (_MT_TO_TORCH, _MR_TO_TORCH),
@@ -140,6 +142,14 @@ _NARROW = (
 )
 _NARROW_ON_CPU = (*_NARROW, Ratio("best int8 peer / int8", INT8, (TORCH_INT8, ORT_INT8)))
 _OVERSUBSCRIBED_CASES = (cases.TINY, cases.FORECAST, cases.SPEAKER, cases.TAGGER, cases.LM)
+
+
+def mlx_cases(device: str) -> tuple[Case, ...]:
+    """The shapes that `mlx.nn` can express."""
+    return tuple(
+        c for c in (cases.CPU_CASES if device == "cpu" else cases.GPU_CASES) if not c.shortest
+    )
+
 
 COMPARISONS = (
     *(Comparison("shapes", "cpu", task, "LSTM", cases.CPU_CASES, _ON_CPU[task]) for task in TASKS),
@@ -181,6 +191,11 @@ COMPARISONS = (
         for device in METALS
         for task in TASKS
     ),
+    *(
+        Comparison("mlx", device, task, "MLX layers", mlx_cases(device), _MLX)
+        for device in ("cpu", *METALS)
+        for task in TASKS
+    ),
     Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
     Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
     *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
@@ -199,6 +214,7 @@ SUITES = {
     "narrow": ("cpu", "cuda", *METALS),
     "stacks": ("cuda", *METALS),
     "tiles": METALS,  # CUDA only imitates the matrix instructions
+    "mlx": ("cpu", *METALS),
     "sizes": ("cpu",),
     "cells": ("cpu",),
     "models": ("cpu",),

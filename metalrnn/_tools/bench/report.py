@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 FORMAT = 1
 
 # A "speedup" is a peer's time over ours; a "factor" is any other quotient.
-Unit = Literal["seconds", "bytes", "speedup", "factor", "share", "number"]
+Unit = Literal["seconds", "bytes", "speedup", "factor", "share", "number", "count"]
 
 
 class Figure(NamedTuple):
@@ -31,6 +31,8 @@ class Figure(NamedTuple):
                 return f"{value:.0%}"
             case "number":
                 return f"{value:.1f}"
+            case "count":
+                return f"{value:,.0f}"
 
 
 Row = dict[str, Figure]

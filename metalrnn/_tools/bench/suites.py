@@ -24,7 +24,7 @@ class Selection:
 
     def cases(self, offered: tuple[Case, ...], suite: str) -> list[Case]:
         """Those of a suite's cases that were asked for, and shapes given by their sizes."""
-        own = suite in ("shapes", "memory")
+        own = suite in ("shapes", "memory", "mlx")
         chosen = [c for c in self.shapes if c in offered or (own and c.name not in plan.CASES)]
         return chosen if self.shapes else list(offered)
 
@@ -84,6 +84,11 @@ def _task_measurements(selection: Selection, suite: str, task: Task) -> Iterator
             if workloads := selection.workloads(plan.recompute_libraries(device), case, task):
                 title = "Peak memory with recompute, training"
                 yield Measurement(suite, title, functools.partial(peak_memory, workloads))
+    elif suite == "mlx":
+        for case in selection.cases(plan.mlx_cases("metal"), suite):
+            if workloads := selection.workloads((plan.MLX_LAYERS, plan.MLX), case, task):
+                title = f"MLX's graph for a GPU, {task}"
+                yield Measurement(suite, title, functools.partial(mlx_graphs, workloads))
     elif suite == "scaling":
         yield Measurement(
             suite, f"Ten times the work, {task}", functools.partial(scaling, device, task)
@@ -132,6 +137,20 @@ def packed_memory(workloads: list[Workload], meter: Meter) -> dict[str, Row]:
             row[name] = Figure(peaks[packed], "bytes")
             row[f"{name} / its dense"] = Figure(peaks[packed] / dense_peaks[even], "factor")
     return {cases.UNEVEN.name: row}
+
+
+def mlx_graphs(workloads: list[Workload], meter: Meter) -> dict[str, Row]:
+    row: Row = {}
+    for library, case, _, training in workloads:
+        counts = meter.workers.call("graphs", _count, case, training, library == plan.MLX_LAYERS)
+        row |= {f"{library.name} {name}": Figure(n, "count") for name, n in counts.items()}
+    return {case.name: row}
+
+
+def _count(case: Case, training: bool, ours: bool) -> dict[str, int]:
+    from metalrnn._tools.bench import mlx_graphs  # it imports MLX, so only a worker does
+
+    return mlx_graphs.of_case(case, training, ours)._asdict()
 
 
 def scaling(device: str, task: Task, meter: Meter) -> dict[str, Row]:

@@ -18,7 +18,10 @@ from metalrnn.backend.launchers.cuda import LIKE_VARIABLE
 from metalrnn.backend.registry import METALS
 from metalrnn.backend.resources import memory
 
-_LEGEND = "mr is metalrnn, mt is metalrnn.torch. A ratio above 1 means that we are faster."
+_LEGEND = (
+    "mr is metalrnn, mt is metalrnn.torch, mm is metalrnn.mlx. "
+    "A ratio above 1 means that we are faster."
+)
 
 
 def _parse_shape(text: str) -> Case:

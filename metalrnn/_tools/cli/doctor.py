@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from metalrnn._tools import doctor as _doctor
 from metalrnn._tools.cli._common import announcing_compiles
-from metalrnn._tools.doctor.probes import TORCH
+from metalrnn._tools.doctor.probes import MLX, TORCH
 
 _FORMAT = 1
 _JSON_NAMES = {"known faults": "founding cases"}  # scripts find a check by its released name
@@ -19,7 +19,7 @@ _JSON_NAMES = {"known faults": "founding cases"}  # scripts find a check by its 
 @click.command("doctor")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def command(as_json: bool) -> None:
-    """Check every device and torch's routes, and print a table to paste into a bug report.
+    """Check every device, also under torch and MLX, and print a table for a bug report.
 
     Takes a few minutes. A missing device is explained. Neither that nor a note is a finding.
     """
@@ -32,8 +32,9 @@ def command(as_json: bool) -> None:
     if as_json:
         devices = {name: list(map(_as_json, checks)) for name, checks in report.items()}
         torch = {name.removeprefix(TORCH): devices.pop(name) for name in _doctor.TORCH_ROUTES}
+        mlx = {name.removeprefix(MLX): devices.pop(name) for name in _doctor.MLX_ROUTES}
         record = {"format": _FORMAT, "ok": healthy, "environment": _doctor.environment()}
-        click.echo(json.dumps(record | {"devices": devices, "torch": torch}, indent=1))
+        click.echo(json.dumps(record | {"devices": devices, "torch": torch, "mlx": mlx}, indent=1))
     else:
         facts = [f"{name}: {value}" for name, value in _doctor.environment().items()]
         click.echo("\n".join([*facts, "", *_table(report), *_problems(report)]))

@@ -32,7 +32,8 @@ def _positive(context: click.Context, option: click.Parameter, value: float | No
 @click.option(
     "--target",
     metavar="T",
-    help="Other modules instead: torch:cpu, torch:mps, torch:cuda or package.module:factory.",
+    help="Other modules instead: torch:cpu, torch:mps, torch:cuda, mlx:cpu, mlx:gpu, "
+    "metalrnn.mlx:BACKEND or package.module:factory.",
 )
 @click.option(
     "--seed", metavar="S", type=int, default=0, show_default=True, help="Fixes the cases."

@@ -23,12 +23,13 @@ from metalrnn.shaders import Shader
 FUZZ_CASES, FUZZ_SECONDS = 100, 60.0  # whichever comes first
 FEWEST_FUZZ_CASES = 50  # fewer say too little to be called "ok"
 TORCH_ROUTES = tuple(probes.TORCH + place for place in ("cpu", "mps", "cuda"))
+MLX_ROUTES = tuple(probes.MLX + backend for backend in ("cpu", "gpu"))
 
 # "emulator-direct" runs the compiled kernels of "emulator", and "torch cuda" those of "cuda".
 _COMPILING_ROUTES = ("metal", "metal-direct", "cuda", "emulator", probes.TORCH + "mps")
 _PACKAGES = (
     *("metalrnn", "numpy", "numba", "torch", "metalcompute", "pyobjc-framework-Metal"),
-    *("cuda-bindings", "nvidia-cuda-nvrtc"),
+    *("mlx", "cuda-bindings", "nvidia-cuda-nvrtc"),
 )
 
 
@@ -50,7 +51,7 @@ def environment() -> dict[str, str]:
 
 
 def examine(on_step: Callable[[], object]) -> dict[str, list[Check]]:
-    """Check every device and every route under torch. `on_step` follows each shader and case."""
+    """Check every device, and torch's and MLX's routes. `on_step` follows each shader and case."""
     stopping = threading.Event()  # Ctrl-C reaches only the main thread
 
     def step() -> None:
@@ -59,7 +60,7 @@ def examine(on_step: Callable[[], object]) -> dict[str, list[Check]]:
         on_step()
 
     with contextlib.ExitStack() as stack:
-        names = (*registry.NAMES, *TORCH_ROUTES)
+        names = (*registry.NAMES, *TORCH_ROUTES, *MLX_ROUTES)
         routes = [_Route(name, stack.enter_context(Workers()), step) for name in names]
         with ThreadPoolExecutor(len(routes)) as threads:
             try:
@@ -72,12 +73,12 @@ def examine(on_step: Callable[[], object]) -> dict[str, list[Check]]:
 
 
 class _Route:
-    """A device, or torch's tensors on one of torch's devices."""
+    """A device, or the arrays of torch or MLX on one of that library's devices."""
 
     def __init__(self, name: str, workers: Workers, on_step: Callable[[], object]) -> None:
         self.name, self._workers, self._on_step = name, workers, on_step
         self.checks: list[Check] = []
-        self._is_torch = name.startswith(probes.TORCH)
+        self._is_device = not name.startswith((probes.TORCH, probes.MLX))
         self._unusable: set[str] = set()  # optional variants that the library would do without
 
     def examine(self) -> None:
@@ -86,10 +87,12 @@ class _Route:
             return
         if self.name in _COMPILING_ROUTES:
             self._run("shaders", self._check_shaders)
+        elif self.name.startswith(probes.MLX) and self.name != probes.MLX + "cpu":
+            self._run("shaders", self._check_mlx_shaders)
         self._run("results", self._check_results)
 
     def time_a_launch(self) -> None:
-        if self.checks[0].status == "ok" and self.name != "cpu" and not self._is_torch:
+        if self.checks[0].status == "ok" and self.name != "cpu" and self._is_device:
             self._run("launch cost", self._launch_cost)
 
     def _run(self, name: str, checks: Callable[[], Iterator[Check]]) -> None:
@@ -124,13 +127,24 @@ class _Route:
             tried = [s for s in passed if name != "optional" or not s.is_portable()]
             problems = {s: problem for s in tried if (problem := self._try(probe, s))}
             passed = [shader for shader in passed if shader not in problems]
-            self._unusable |= {shader.name for shader in problems if not shader.is_portable()}
-            check = _tally(name, len(tried), verb, list(problems.values()))
-            if problems and not any(map(Shader.is_portable, problems)):
-                summary = f"{check.summary}; the library works without the others"
-                check = check._replace(status="note", summary=summary)
             if tried:
-                yield check
+                yield self._verdict(name, len(tried), verb, problems)
+
+    def _check_mlx_shaders(self) -> Iterator[Check]:
+        """MLX compiles a kernel only to run it, so one stage does for all."""
+        tried = catalog.recurrent_variants()
+        problems = {s: problem for s in tried if (problem := self._try(probes.result_problem, s))}
+        yield self._verdict("shaders", len(tried), "compile and match the reference", problems)
+        problem = self._probe(probes.selfcheck_problem)
+        yield _tally("self-check", 1, "passed", [problem] if problem else [])
+
+    def _verdict(self, name: str, tried: int, verb: str, problems: dict[Shader, str]) -> Check:
+        self._unusable |= {shader.name for shader in problems if not shader.is_portable()}
+        check = _tally(name, tried, verb, list(problems.values()))
+        if problems and not any(map(Shader.is_portable, problems)):
+            summary = f"{check.summary}; the library works without the others"
+            return check._replace(status="note", summary=summary)
+        return check
 
     def _try(self, probe: Callable[[str, Shader], str | None], shader: Shader) -> str | None:
         self._on_step()
@@ -142,13 +156,15 @@ class _Route:
 
     def _check_results(self) -> Iterator[Check]:
         target, option = Target(device=self.name), f"--device {self.name}"
-        if self._is_torch:
-            source = f"{__name__}.torch_modules:lstm_on_{self.name.removeprefix(probes.TORCH)}"
+        if not self._is_device:
+            library, place = self.name.split()
+            source = f"{__name__}.torch_modules:lstm_on_{place}"
+            source = source if library == "torch" else f"metalrnn.mlx:{place}"
             target, option = Target(source=source), f"--target {source}"
         with Worker(target) as worker:
             usable = tuple(name for name in worker.abilities.kernels if name not in self._unusable)
             worker.abilities = worker.abilities._replace(kernels=usable)
-            if not self._is_torch:
+            if self._is_device:
                 yield from self._known_faults(worker)
             yield self._fuzz(worker, option)
 

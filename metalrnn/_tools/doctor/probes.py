@@ -9,23 +9,25 @@ import warnings
 
 import numpy as np
 
-from metalrnn.backend import events, registry
+from metalrnn.backend import events, registry, selfcheck
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.tune import Tuner
 from metalrnn.backend.protocol import Device
 from metalrnn.shaders import Shader
 
-TORCH = "torch "
+TORCH, MLX = "torch ", "mlx "
 
 _TIMED_LAUNCHES = 200
 
 
 def describe(route: str) -> tuple[bool, str]:
     """Whether the route is present; and its hardware, or why it is missing."""
+    if route.startswith(MLX) and importlib.util.find_spec("mlx") is None:
+        return False, "MLX is not installed. To use it, run: pip install 'metalrnn[mlx]'"
     if not route.startswith(TORCH):
         try:
-            return True, registry.get(route).description
+            return True, _device(route).description
         except DeviceError as error:
             return False, str(error)
     place = route.removeprefix(TORCH)
@@ -68,6 +70,10 @@ def result_problem(route: str, shader: Shader) -> str | None:
     return cause and f"kernel {shader.name}: {cause}"
 
 
+def selfcheck_problem(route: str) -> str | None:
+    return selfcheck.failure(_device(route))
+
+
 def launch_cost(route: str) -> str:
     """Of a one-element launch: waited for, and as one of many."""
     device = _gpu(route)
@@ -90,6 +96,11 @@ def launch_cost(route: str) -> str:
 
 @functools.cache
 def _device(route: str) -> Device:
+    if route.startswith(MLX):
+        from metalrnn.mlx import _routes
+
+        backend = route.removeprefix(MLX)
+        return registry.get("cpu") if backend == "cpu" else _routes.gpu_route(backend).device
     if not route.startswith(TORCH):
         return registry.get(route)
     import torch

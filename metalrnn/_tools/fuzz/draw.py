@@ -162,6 +162,7 @@ class _Recurrents:
 
     def realised(self, traits: dict[str, Any]) -> Recurrent:
         """The nearest call to the traits that is valid, quick, and meant for this target."""
+        traits = traits | dict(self._abilities.fixed)
         fields, abilities = dict(traits), self._abilities
         if same := fields.pop("same"):
             fields[same[1]] = fields[same[0]]

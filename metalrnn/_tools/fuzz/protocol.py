@@ -10,6 +10,10 @@ from metalrnn._tools.fuzz.case import Recurrent
 Results: TypeAlias = dict[str, Array]
 
 
+OUR_MLX = "metalrnn.mlx"
+MLX_TARGETS = ("mlx:cpu", "mlx:gpu", *(f"{OUR_MLX}:{b}" for b in ("cpu", "gpu", "emulator")))
+
+
 class TargetError(Exception):
     """The target cannot be opened, or cannot run what is asked of it."""
 
@@ -22,7 +26,7 @@ class Target(NamedTuple):
     """What to fuzz, as the command line names it. `source` wins over `device`."""
 
     device: str = "auto"
-    source: str | None = None  # "torch:DEVICE" or "package.module:factory"
+    source: str | None = None  # "torch:DEVICE", one of `MLX_TARGETS` or "package.module:factory"
 
 
 class Abilities(NamedTuple):
@@ -34,6 +38,7 @@ class Abilities(NamedTuple):
     kernels: tuple[str, ...] = ()
     device: str | None = None  # its name, if the target is one of our devices
     is_drop_in: bool = False  # a class of `metalrnn.torch`, which must work in every torch mode
+    fixed: tuple[tuple[str, object], ...] = ()  # traits of draw.py for which it has only one value
 
     @property
     def is_library(self) -> bool:

@@ -12,7 +12,7 @@ from metalrnn._tools.fuzz.cells import CELLS
 from metalrnn._tools.fuzz.check_program import MISSING_CHECK
 from metalrnn._tools.fuzz.check_recurrent import ONE_MASK
 from metalrnn._tools.fuzz.compare import Problem
-from metalrnn._tools.fuzz.protocol import Abilities, Interface, Target
+from metalrnn._tools.fuzz.protocol import MLX_TARGETS, Abilities, Interface, Target
 from metalrnn._tools.fuzz.runner import Finding
 from metalrnn._tools.fuzz.script_calls import (
     ArrayWriter,
@@ -50,6 +50,8 @@ def reproduction(
         module, factory, device = "metalrnn as mr", "mr.{}", abilities.device
     elif module == "torch":
         factory, device = "torch.nn.{}", name
+    elif target.source in MLX_TARGETS:
+        module, factory, device = f"{__package__}.mlx_module as mlx", "mlx.{}", target.source
     else:
         factory, device = f"{module}.{name}", None
     factories = {kind: factory.format(cell.class_name) for kind, cell in CELLS.items()}

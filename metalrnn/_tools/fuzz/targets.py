@@ -13,6 +13,8 @@ from metalrnn._tools.fuzz import cells
 from metalrnn._tools.fuzz.array_module import ArrayModule
 from metalrnn._tools.fuzz.case import Recurrent
 from metalrnn._tools.fuzz.protocol import (
+    MLX_TARGETS,
+    OUR_MLX,
     Abilities,
     Refused,
     Target,
@@ -83,10 +85,25 @@ def open_target(target: Target) -> DeviceTarget | FactoryTarget:
         from metalrnn._tools.fuzz.torch_module import torch_factories
 
         return FactoryTarget(target.source, torch_factories(attribute))
-    if not module or not attribute or module == "torch":
-        choices = ", ".join(f"torch:{device}" for device in TORCH_DEVICES)
+    if target.source in MLX_TARGETS:
+        return _mlx_target(target.source)
+    if not module or not attribute or module in ("torch", "mlx", OUR_MLX):
+        choices = ", ".join([*(f"torch:{device}" for device in TORCH_DEVICES), *MLX_TARGETS])
         raise TargetError(f"a target must be {choices} or package.module:factory")
     found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     if not callable(found):
         raise TargetError(f"{attribute} must be callable, got {type(found).__name__}")
     return FactoryTarget(target.source, dict.fromkeys(cells.of_factory(attribute, found), found))
+
+
+def _mlx_target(source: str) -> FactoryTarget:
+    importlib.import_module(OUR_MLX)  # if MLX is missing, this says what to install
+    from metalrnn._tools.fuzz import mlx_module
+
+    factories: dict[str, Callable[..., Any]] = {
+        kind: functools.partial(getattr(mlx_module, cell.class_name), device=source)
+        for kind, cell in cells.CELLS.items()
+    }
+    target = FactoryTarget(source, factories)
+    target.abilities = mlx_module.abilities(source)
+    return target

@@ -8,10 +8,13 @@ in its syntax tree for what only Metal forbids.
 from tests.shaders.msl_lint import front_end, rules
 
 
-def lint(source):
-    """The errors in a source, as "file:line: error: ..." lines."""
+def lint(source, version=230):
+    """The errors in a source, as "file:line: error: ..." lines.
+
+    A later `version` adds its own types and names, and is otherwise held to the rules of 2.3.
+    """
     try:
-        text, tree = front_end.parse(source)
+        text, tree = front_end.parse(source, version)
     except front_end.Rejected as rejection:
         return list(rejection.args)
     return rules.check(text, tree)

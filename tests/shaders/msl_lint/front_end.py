@@ -32,12 +32,14 @@ class Rejected(Exception):
     """Its arguments are clang's errors."""
 
 
-def parse(source):
+def parse(source, version):
     """The text that clang was given, and its syntax tree, whose offsets refer to that text."""
-    text = _clang(["-E", "-I", _INCLUDE, "-imacros", _HEADER, "-"], source)
+    text = _clang(
+        ["-E", f"-D__METAL_VERSION__={version}", "-I", _INCLUDE, "-imacros", _HEADER, "-"], source
+    )
     text = _ATTRIBUTE_OR_KERNEL.sub(_annotate, text)
     text = _THREADGROUP_VARIABLES.sub(_declare_references, text)
-    library = Path(_library_folder().name, "library.pch")
+    library = Path(_library_folder(version).name, "library.pch")
     return text, json.loads(_clang(["-include-pch", library, "-ast-dump=json", "-"], text))
 
 
@@ -53,11 +55,11 @@ def _command():
 
 
 @functools.cache
-def _library_folder():
+def _library_folder(version):
     """Holds the declarations precompiled, which keeps them out of every syntax tree."""
     folder = tempfile.TemporaryDirectory(prefix="msl-lint-")
     declarations = Path(folder.name, "library.cl")
-    declarations.write_text(_clang(["-E", _HEADER]))
+    declarations.write_text(_clang(["-E", f"-D__METAL_VERSION__={version}", _HEADER]))
     _clang(["-emit-pch", declarations, "-o", declarations.with_suffix(".pch")])
     return folder
 

@@ -1,7 +1,6 @@
 // What the Metal compiler knows before any #include, mapped onto C++ for OpenCL.
 // An unqualified pointer becomes __generic, which rules.py then rejects.
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
-#define __METAL_VERSION__ 230
 #define __METAL_MACOS__ 1
 #define device __attribute__((opencl_global_device))
 #define constant const __global   /* not __constant: that would forbid copying a struct out of it */
@@ -30,6 +29,10 @@ typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
 typedef long int64_t, ptrdiff_t;
+
+#if __METAL_VERSION__ >= 310
+struct bfloat { ushort bits; };
+#endif
 
 // A vector's constructor becomes a call that counts its components.
 template <class T, int N> using __vec = T __attribute__((ext_vector_type(N)));

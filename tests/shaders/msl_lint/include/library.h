@@ -80,6 +80,15 @@ template <class T, int C, int R> struct matrix;
 template <class T> struct atomic;
 template <class T> struct numeric_limits;
 template <class T> struct uniform;
+#if __METAL_VERSION__ >= 320
+struct os_log; enum thread_scope {};
+#endif
+#if __METAL_VERSION__ >= 400
+template <class T> struct tensor;
+template <class T> struct cooperative_tensor;
+template <class T> struct extents;
+template <class T> struct dextents;
+#endif
 #define __TAKEN(name) template <class... A> void name(A...) = delete;
 __TAKEN(all) __TAKEN(any) __TAKEN(sign) __TAKEN(step) __TAKEN(mix) __TAKEN(saturate) __TAKEN(fract)
 __TAKEN(length) __TAKEN(distance) __TAKEN(normalize) __TAKEN(cross) __TAKEN(reflect)
