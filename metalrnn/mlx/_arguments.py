@@ -9,7 +9,8 @@ import numpy as np
 
 from metalrnn import _checks
 from metalrnn._layers.conventions import CONVENTIONS
-from metalrnn.mlx._call import STATES, WEIGHTS, Call, Inputs, has_values
+from metalrnn.mlx._call import STATES, WEIGHTS, Call, Inputs
+from metalrnn.mlx._tracing import has_values
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16, mx.float64)
 

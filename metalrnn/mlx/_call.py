@@ -33,14 +33,3 @@ class Call(NamedTuple):
     @property
     def suffixes(self) -> tuple[str, ...]:
         return SUFFIXES[: self.directions]
-
-
-def has_values(*arrays: mx.array) -> bool:
-    """Evaluate the arrays. False while `mx.compile` or `mx.vmap` traces what they depend on."""
-    try:
-        mx.eval(*arrays)
-    except ValueError as error:
-        if "during function transformations" not in str(error):
-            raise
-        return False
-    return True

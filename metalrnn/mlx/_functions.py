@@ -40,8 +40,8 @@ def lstm(
         lengths: (...), the steps that each row has. The results are zero after them.
         resets: (..., T) booleans. A true at t cuts the sequence between t - 1 and t.
         reverse: Take each row from its last step to its first. The results stay in time order.
-        training: Keep the activations for a gradient. Without them, a gradient runs the forward
-            pass again.
+        training: Under a transform, keep the activations for a gradient. False suits compiled
+            inference. A gradient then runs the forward pass again.
         backend: "cpu", "gpu" or "emulator". None follows MLX's default device.
     """
     call = Call(cells.LSTM, 1, True, _checks.flag("training", training))

@@ -14,6 +14,7 @@ from metalrnn.backend.layout import contiguous
 from metalrnn.backend.program import Mode
 from metalrnn.backend.resources import locks
 from metalrnn.backend.spec import NetworkSpec
+from metalrnn.mlx._tracing import has_values
 
 BACKENDS = ("cpu", "gpu", "emulator")
 
@@ -40,6 +41,7 @@ class OnCpu:
     def run(
         self, network: NetworkSpec, mode: Mode, inputs: Sequence[Operand], wanted: tuple[bool, ...]
     ) -> list[Any]:
+        has_values(*(operand[0] for operand in inputs if operand))  # NumPy's eval would be unsafe
         views = [operand and np.asarray(operand[0]).reshape(operand[1]) for operand in inputs]
         return programs.run(registry.get("cpu"), network, mode, "BTF", views, 0.0, wanted)
 

@@ -11,8 +11,9 @@ from typing import Any
 import mlx.core as mx
 
 from metalrnn.mlx import _equations, _passes
-from metalrnn.mlx._call import BOUNDARIES, BY_ROW, STATES, Call, Inputs, has_values
+from metalrnn.mlx._call import BOUNDARIES, BY_ROW, STATES, Call, Inputs
 from metalrnn.mlx._routes import CPU, Route
+from metalrnn.mlx._tracing import has_values, is_transforming
 
 Function = Callable[[Inputs], list[mx.array]]
 
@@ -25,8 +26,11 @@ _NOTHING_SAVED = mx.array(0.0)
 
 def run(route: Route | None, call: Call, inputs: Inputs) -> list[mx.array]:
     """The call's results: from the kernels where they can serve, and else in plain operations."""
-    is_empty = not (inputs["x"].size and inputs["Wh"].size)
-    if route is None or is_empty or (route is CPU and not has_values(*inputs.values())):
+    if route is None or not (inputs["x"].size and inputs["Wh"].size):
+        return _equations.run(call, inputs)
+    if not is_transforming():
+        return _passes.forward(route, call._replace(training=False), inputs)
+    if route is CPU and not has_values(*inputs.values()):
         return _equations.run(call, inputs)
     return _forward(route, call)(inputs)[:-1]
 
@@ -73,7 +77,8 @@ def _backward(route: Route, call: Call) -> Function:
     @mx.custom_function
     def backward(arrays: Inputs) -> list[mx.array]:
         if not _can_run(route, arrays):
-            return plain(arrays)
+            # mx.compile would fail at merging this loop with that of the forward pass.
+            return plain(arrays | {"x": mx.depends(arrays["x"], arrays[_COTANGENTS[0]])})
         (inputs, cotangents), saved = _apart(arrays), arrays[_SAVED]
         if saved.ndim == 0:
             saved = _passes.forward(route, call._replace(training=True), inputs)[-1]

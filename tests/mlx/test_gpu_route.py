@@ -46,6 +46,7 @@ def test_up_to_256_units_the_graph_does_not_grow_with_time(H):
         *((order, 2) for order in ("compile", "vmap", "compile vmap", "vmap compile")),
         *((order, 6) for order in ("compile grad", "grad compile", "grad vmap")),
         ("compile grad checkpoint vmap", 8),
+        ("compile vmap grad", 14),
         ("vmap_weights", 4),
     ],
 )

@@ -61,8 +61,9 @@ def test_no_bias_and_no_state(backend, kind):
 
 def test_a_state_is_broadcast_and_either_may_be_absent(backend):
     theirs, ours = twins("lstm", backend)
-    x, h, c = normal(2, B, T, I), normal(H), normal(B, H)
+    x, h, c = normal(2, B, T, I), normal(2, B, H), normal(H)
     check(theirs, ours, [x, h, c])
+    assert_trees_close(ours(x, c, c), theirs(x, mx.broadcast_to(c, h.shape), c))
     check(theirs, ours, [x, h])
     assert_trees_close(ours(x, cell=c), theirs(x, cell=c))
 

@@ -17,21 +17,16 @@ VERSIONS = 310, 320, 400, 410  # on macOS 14, 15, 26 and 27
 PRELUDE = Path(mx.__file__).with_name("include") / "mlx/backend/metal/kernels"
 TYPES = "typedef half float16_t; typedef bfloat bfloat16_t;\n"  # as in the prelude
 
-# The other variants differ from these only in their sizes, and have their own text linted.
-SORTS = {
-    (s.entry, *(v for _, v in s.macros if isinstance(v, str) and v != "rnn_relu")): s
-    for s in catalog.recurrent_variants()
-}
+# One variant of each kernel and core. The others differ only in what the usual lint covers.
+SORTS = {(s.entry, dict(s.macros).get("CORE")): s for s in catalog.recurrent_variants()[::-1]}
 
 
-@pytest.mark.parametrize(
-    ("number", "shader"), enumerate(SORTS.values()), ids=lambda v: getattr(v, "name", v)
-)
-def test_a_kernel_passes_the_lint(number, shader):
+@pytest.mark.parametrize("shader", SORTS.values(), ids=lambda shader: shader.name)
+def test_a_kernel_passes_the_lint(shader):
     """A version only adds names, so the newest is the strictest. The others take turns."""
-    text = TYPES + _emulator.text_of(shader)
+    text, turn = TYPES + _emulator.text_of(shader), list(SORTS.values()).index(shader)
     assert lint(text, VERSIONS[-1]) == []
-    assert number > 2 or lint(text, VERSIONS[number]) == []
+    assert turn > 2 or lint(text, VERSIONS[turn]) == []
 
 
 @pytest.mark.parametrize(("version", "name"), [(310, "bfloat"), (320, "os_log"), (400, "tensor")])
@@ -77,7 +72,8 @@ def test_every_variant_fits_mlxs_rules():
     """No name of ours is the prelude's, and MLX finds no word that makes it add an argument."""
     files = "utils.h", "defines.h", "complex.h", "bf16.h", "logging.h"
     prelude = "\n".join((PRELUDE / name).read_text() for name in files)
-    declaration = r"(?m)^(?:#define |struct |enum |using |typedef .*? |[a-zA-Z][\w:<>, &*]*?[ *&])(\w+) ?[({=;]"
+    start = r"#define |struct |enum |using |typedef .*? |[a-zA-Z][\w:<>, &*]*?[ *&]"
+    declaration = rf"(?m)^(?:{start})(\w+) ?[({{=;]"
     theirs = set(re.findall(declaration, prelude)) - {"metal", "operator"}
     assert {"Limits", "ceildiv", "float16_t", "REDUCE_N_READS"} <= theirs
     for shader in catalog.recurrent_variants():

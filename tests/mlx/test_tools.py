@@ -1,6 +1,7 @@
 """The fuzzer, the benchmark and the example, on MLX."""
 
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -67,7 +68,7 @@ def test_a_missing_gpu_is_no_target(monkeypatch):
 @pytest.mark.parametrize("case", [SMALL, SMALL._replace(directions=1)], ids=["two ways", "one"])
 @pytest.mark.parametrize("training", [False, True])
 def test_both_sides_of_the_benchmark_compute_the_case(case, training, request):
-    request.addfinalizer(lambda device=mx.default_device(): mx.set_default_device(device))
+    request.addfinalizer(partial(mx.set_default_device, mx.default_device()))
     want = reference(case, training)
     for library in plan.MLX, plan.MLX_LAYERS:
         got = runner.prepare(runner.Workload(library, case, "cpu", training))

@@ -8,6 +8,7 @@ from mlx.utils import tree_flatten, tree_map
 
 import metalrnn as mr
 import metalrnn.mlx as mm
+from metalrnn.mlx._tracing import is_transforming
 from tests.mlx.support import (
     B,
     H,
@@ -74,10 +75,10 @@ TRANSFORMS = {
     "vmap_weights": partial(vmap, in_axes=(0, 2, None)),
 }
 ORDERS = [
-    *("compile", "vmap", "vmap_state", "vmap_weights", "jvp", "vmap vmap_weights"),
-    *("compile grad", "grad compile", "grad checkpoint", "grad vmap", "vmap grad"),
+    *("vmap", "vmap_state", "vmap_weights", "jvp", "vmap vmap_weights", "vmap compile"),
+    *("grad compile", "grad checkpoint", "grad vmap", "vmap grad"),
     *("grad vmap_weights", "vmap_weights grad", "vmap vmap_state grad", "vmap grad vmap"),
-    *("grad checkpoint vmap", "grad vmap checkpoint", "compile vmap grad", "vmap compile"),
+    *("grad checkpoint vmap", "grad vmap checkpoint"),
     *("grad grad", "jvp grad", "grad jvp", "grad vmap grad", "grad grad grad"),
 ]
 
@@ -94,6 +95,20 @@ def test_an_order_of_transforms(backend, order):
     arguments = theirs.parameters(), *random_arguments("gru", T=2)
     want = transformed(order.replace("compile", ""), pure(theirs))(*arguments)
     assert_trees_close(transformed(order, pure(ours))(*arguments), want)
+
+
+def test_a_compiled_gradient(backend):
+    """The RNN has the fewest operations to fuse, and on Linux each takes MLX a C++ compile."""
+    theirs, ours = twins("tanh", backend, bias=False)
+    arguments = theirs.Whh, *random_arguments("tanh", T=2), normal(B, 2, H)
+
+    def gradients(layer, Whh, x, h, cotangent):
+        return mx.vjp(lambda Whh, *a: pure(layer)({"Whh": Whh}, *a), [Whh, x, h], [cotangent])
+
+    compiled = mx.compile(partial(gradients, ours))
+    for sign in 1, -1:  # the second call replays the first one's graph
+        given = [sign * array for array in arguments]
+        assert_trees_close(compiled(*given), gradients(theirs, *given))
 
 
 @pytest.mark.parametrize("order", ["grad vmap", "vmap grad", "grad grad"])
@@ -143,6 +158,41 @@ def test_the_cpu_leaves_a_trace_to_mlxs_operations():
         got = mx.vmap(lambda *a: as_tuple(ours(*a)))(*arguments)
     assert profile.launches == 0
     assert_trees_close(got, theirs(*arguments))
+
+
+def test_an_inner_gradient_does_not_cut_the_outer_ones_graph(backend):
+    """As in meta-learning. A plain `mx.eval` after the inner one would make terms zero."""
+    x = normal(B, T, I)
+
+    def outer_gradients(layer):
+        def inner(x):
+            return loss_of(layer(mx.cos(x)))
+
+        def after_a_step(x):
+            return inner(x - mx.grad(inner)(x))
+
+        def after_another_gradient(x):
+            mx.grad(lambda w: (w * x).sum())(x)
+            return inner(2 * x)
+
+        return mx.grad(after_a_step)(x), mx.grad(after_another_gradient)(x)
+
+    theirs, ours = twins("gru", backend)
+    assert_trees_close(outer_gradients(ours), outer_gradients(theirs))
+
+
+def test_every_transform_is_noticed():
+    def noting(x):
+        seen.append(is_transforming())
+        return -x
+
+    for _ in range(2):
+        seen, x = [], normal(1)
+        for transform in mx.grad, mx.vmap, mx.compile:
+            transform(lambda x: noting(x).sum())(x)
+        mx.jvp(noting, [x], [x])
+        noting(x)
+    assert seen == [True] * 4 + [False]
 
 
 def test_tiny_gradients_keep_their_accuracy(backend):

@@ -54,6 +54,6 @@ def primitives_of(build: Callable[[], Any]) -> tuple[Counter[str], int]:
         return -unused
 
     mx.export_function(lambda node: None, while_exporting, mx.array(0))
-    names = dict(re.findall(r'(\d+) \[label ="(\w+)"', dot.getvalue()))
+    names = dict(re.findall(r'(\d+) \[label ="([^"]+)"', dot.getvalue()))
     readers = re.findall(r"-> (\d+)", dot.getvalue())
     return Counter(names.values()), sum(names[node] == "Concatenate" for node in readers)
