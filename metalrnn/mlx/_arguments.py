@@ -1,4 +1,4 @@
-"""Checks a call's arguments, and brings them to one batch shape and one type."""
+"""Checks a call's arguments, and brings x and the states to one batch shape and one type."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,6 @@ def floats(
     types = {array.dtype for array in (x, *inputs.values(), *(state for _, state in given))}
     result_type = types.pop() if len(types) == 1 else mx.result_type(*types)
     dtype = mx.float64 if result_type == mx.float64 else mx.float32
-    inputs = {name: _as(weight, weight.shape, dtype) for name, weight in inputs.items()}
     inputs["x"] = _as(x, (*batch, *x.shape[-2:]), dtype)
     for name, pair in zip(STATES, states, strict=False):
         if any(state is not None for state in pair):

@@ -14,6 +14,7 @@ from metalrnn.backend.cell import Cell
 #   "Wx", "Wh", "b", "bhn"       as MLX's GRU has them; other cells lack "bhn"
 #   the same and "_reverse"      the second direction's
 #
+# x and the states are float32, or else float64. The weights are floats of any width.
 # The results are every h, (*batch, T, D * H), and then every c if the call asks for it.
 Inputs: TypeAlias = dict[str, mx.array]
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from metalrnn.backend import emulator
 from metalrnn.backend.emulator.machine import Library
@@ -13,7 +14,7 @@ from metalrnn.backend.emulator.memory import Buffer
 from metalrnn.backend.errors import DeviceError
 from metalrnn.backend.gpu.pure_source import SHORTEST_INPUT, pure_kernel
 from metalrnn.mlx._gpu import MlxDevice, absent, metal_kernel
-from metalrnn.mlx._tracing import has_values
+from metalrnn.mlx._tracing import on_host
 from metalrnn.shaders import Shader
 
 _MAX_BUFFER_BYTES = 2**31
@@ -69,7 +70,7 @@ def launch(kernel: Any, inputs: Sequence[mx.array], **call: Any) -> list[mx.arra
     try:
         library = _library(text)
         (name,) = library.names
-        buffers = [*_copied(inputs), *outputs]
+        buffers = [*map(_copied, on_host(inputs)), *outputs]
         library.run(library.address(name), call["grid"][0], buffers, emulator.WATCHDOG_SECONDS)
     except emulator.error as error:
         raise DeviceError(f"a kernel failed on MLX's emulated GPU: {error}") from None
@@ -84,10 +85,7 @@ def _library(text: str) -> Library:
     return Library(source, emulator.find_compiler())
 
 
-def _copied(arrays: Sequence[mx.array]) -> list[Buffer]:
-    arrays = [array.view(mx.uint16) if array.dtype == mx.bfloat16 else array for array in arrays]
-    has_values(*arrays)
-    buffers = [Buffer(array.nbytes) for array in arrays]
-    for buffer, array in zip(buffers, arrays, strict=True):
-        buffer[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return buffers
+def _copied(array: NDArray[Any]) -> Buffer:
+    buffer = Buffer(array.nbytes)
+    buffer[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return buffer

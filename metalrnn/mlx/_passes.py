@@ -10,20 +10,23 @@ import numpy as np
 from metalrnn.backend.arrays import DType
 from metalrnn.backend.program import FIRST_WEIGHT, Mode
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
-from metalrnn.mlx._call import BOUNDARIES, STATES, Call, Inputs
+from metalrnn.backend.weight_types import WeightType
+from metalrnn.mlx._call import BOUNDARIES, STATES, WEIGHTS, Call, Inputs
 from metalrnn.mlx._routes import Operand, Route
 
 _HOST_TYPES: dict[mx.Dtype, DType] = {
     mx.float32: np.dtype(np.float32),
     mx.float64: np.dtype(np.float64),
 }
+_HALVES = {mx.float16: WeightType.FLOAT16, mx.bfloat16: WeightType.BFLOAT16}
 
 
 def forward(route: Route, call: Call, inputs: Inputs) -> list[mx.array]:
     """The call's results. In training the saved activations follow them."""
     x = inputs["x"]
     mode: Mode = "training" if call.training else "inference"
-    y, *rest = route.run(_network(call, inputs), mode, _operands(call, inputs), ())
+    network = _network(call, inputs, narrow=x.dtype == mx.float32)
+    y, *rest = route.run(network, mode, _operands(call, inputs, network.first), ())
     rest = rest[call.cell.states :]  # the final state is among the results already
     saved = [_result(rest.pop(), None, x.dtype)] if call.training else []
     return [_result(r, (*x.shape[:-1], r.shape[-1]), x.dtype) for r in (y, *rest)] + saved
@@ -33,12 +36,13 @@ def backward(
     route: Route, call: Call, inputs: Inputs, saved: mx.array, cotangents: list[mx.array]
 ) -> Inputs:
     """The gradient of every input that is a float."""
-    network, operands = _network(call, inputs), _operands(call, inputs)
+    network = _network(call, inputs, narrow=False)
+    operands = _operands(call, inputs, network.first)
     names = [name for name in ("x", *STATES) if name in inputs]
     wanted = [name in inputs for name in ("x", *STATES)]
     wanted += [number >= FIRST_WEIGHT for number in range(len(wanted), len(operands))]
     for suffix in call.suffixes:
-        names += [name + suffix for name in ("Wx", "Wh", "b", "bhn")[: 4 if "b" in inputs else 2]]
+        names += [name + suffix for name in WEIGHTS[: 4 if "b" in inputs else 2]]
     grad_y, *grad_c = [(g, (math.prod(g.shape[:-2]), *g.shape[-2:])) for g in cotangents]
     operands += [(saved, saved.shape), grad_y, *[None] * call.cell.states, *grad_c]
     gradients = {}
@@ -52,24 +56,36 @@ def backward(
     return gradients
 
 
-def _network(call: Call, inputs: Inputs) -> NetworkSpec:
+def _network(call: Call, inputs: Inputs, narrow: bool) -> NetworkSpec:
+    """If `narrow`, the matrices are read as they are if they share a type. So are the biases."""
+
+    def stored_type(first_letter: str) -> WeightType:
+        types = {array.dtype for name, array in inputs.items() if name[0] == first_letter}
+        is_shared = narrow and len(types) == 1
+        return _HALVES.get(types.pop(), WeightType.WIDE) if is_shared else WeightType.WIDE
+
     x, H = inputs["x"], inputs["Wh"].shape[1]
-    sizes = x.shape[-1], H, 0, call.directions
-    layer = LayerSpec(call.cell, *sizes, "b" in inputs, _HOST_TYPES[x.dtype])
+    sizes, types = (x.shape[-1], H, 0, call.directions), map(stored_type, "Wb")
+    layer = LayerSpec(call.cell, *sizes, "b" in inputs, _HOST_TYPES[x.dtype], *types)
     return NetworkSpec(layer, every_c=call.every_c)
 
 
-def _operands(call: Call, inputs: Inputs) -> list[Operand]:
+def _operands(call: Call, inputs: Inputs, layer: LayerSpec) -> list[Operand]:
     """In the order of `backend.program`, up to the last weight."""
     *batch, T, I = inputs["x"].shape
     B, state = math.prod(batch), (call.directions, math.prod(batch), inputs["Wh"].shape[1])
     shapes = zip(("x", *STATES, *BOUNDARIES), [(B, T, I), state, state, (B,), (B, T)], strict=True)
     operands = [(inputs[name], shape) if name in inputs else None for name, shape in shapes]
+
+    def stored(name: str, kind: WeightType) -> Any:
+        weight = inputs.get(name)
+        return weight if kind or weight is None else weight.astype(inputs["x"].dtype)
+
     weights = []
     for suffix in call.suffixes:
-        weights += [inputs["Wx" + suffix], inputs["Wh" + suffix]]
-        if (b := inputs.get("b" + suffix)) is not None:
-            weights += [b, _recurrent_bias(b, inputs.get("bhn" + suffix))]
+        weights += [stored(name + suffix, layer.matrix_type) for name in WEIGHTS[:2]]
+        b, bhn = (stored(name + suffix, layer.other_type) for name in WEIGHTS[2:])
+        weights += [] if b is None else [b, _recurrent_bias(b, bhn)]
     return [*operands, None, *((weight, weight.shape) for weight in weights)]
 
 

@@ -14,7 +14,7 @@ from metalrnn.backend.layout import contiguous
 from metalrnn.backend.program import Mode
 from metalrnn.backend.resources import locks
 from metalrnn.backend.spec import NetworkSpec
-from metalrnn.mlx._tracing import has_values
+from metalrnn.mlx._tracing import on_host
 
 BACKENDS = ("cpu", "gpu", "emulator")
 
@@ -41,8 +41,10 @@ class OnCpu:
     def run(
         self, network: NetworkSpec, mode: Mode, inputs: Sequence[Operand], wanted: tuple[bool, ...]
     ) -> list[Any]:
-        has_values(*(operand[0] for operand in inputs if operand))  # NumPy's eval would be unsafe
-        views = [operand and np.asarray(operand[0]).reshape(operand[1]) for operand in inputs]
+        given = iter(on_host([operand[0] for operand in inputs if operand]))
+        views = [operand and next(given).reshape(operand[1]) for operand in inputs]
+        # Kernels take half-precision weights only in row-major order.
+        views = [np.ascontiguousarray(v) if v is not None and v.itemsize == 2 else v for v in views]
         return programs.run(registry.get("cpu"), network, mode, "BTF", views, 0.0, wanted)
 
 

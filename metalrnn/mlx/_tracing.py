@@ -2,9 +2,12 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 _ONE = mx.array(1.0)
 _thread = threading.local()
@@ -30,6 +33,13 @@ def has_values(*arrays: mx.array) -> bool:
             raise
         return False
     return True
+
+
+def on_host(arrays: Sequence[mx.array]) -> list[NDArray[Any]]:
+    """Views of arrays that have values. One in bfloat16, which NumPy lacks, gives its bits."""
+    arrays = [array.view(mx.uint16) if array.dtype == mx.bfloat16 else array for array in arrays]
+    has_values(*arrays)
+    return [*map(np.asarray, arrays)]
 
 
 def _in_a_gradient_rule(action: Callable[[], object]) -> None:

@@ -5,6 +5,7 @@ import functools
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx.core import eval as evaluate
 
 import metalrnn as mr
 import metalrnn.mlx as mm
@@ -25,12 +26,15 @@ from tests.mlx.support import (
 from tests.mlx.test_transforms import transformed
 
 
-def graph(H, T, order="grad", **options):
+def graph(H, T, order="grad", dtype=mx.float32, **options):
     """On the real `mx.fast.metal_kernel`, which cannot be evaluated without a GPU."""
     layer = mm.LSTM(I, H)
+    layer.set_dtype(dtype)
     function = transformed(order, pure(layer, functools.partial(layer, **options)))
+    arguments = layer.parameters(), normal(2, T, I), normal(2, H)
+    evaluate(arguments)
     with preferring():
-        return primitives_of(lambda: function(layer.parameters(), normal(2, T, I), normal(2, H)))[0]
+        return primitives_of(lambda: function(*arguments))[0]
 
 
 @pytest.mark.parametrize("H", [5, 100, 256])
@@ -46,7 +50,7 @@ def test_up_to_256_units_the_graph_does_not_grow_with_time(H):
         *((order, 2) for order in ("compile", "vmap", "compile vmap", "vmap compile")),
         *((order, 6) for order in ("compile grad", "grad compile", "grad vmap")),
         ("compile grad checkpoint vmap", 8),
-        ("compile vmap grad", 14),
+        ("compile vmap grad", 12),
         ("vmap_weights", 4),
     ],
 )
@@ -54,6 +58,11 @@ def test_under_transforms_the_graph_has_kernels_and_no_loop(order, launches):
     nodes = graph(5, 10, order)
     assert nodes["CustomKernel"] == launches
     assert nodes.keys().isdisjoint({"Matmul", "AddMM"})
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+def test_half_precision_weights_get_no_widened_copy(dtype):
+    assert graph(5, 10, "", dtype) == graph(5, 10, "")
 
 
 def test_nothing_is_evaluated(monkeypatch):

@@ -14,6 +14,7 @@ import metalrnn.mlx as mm
 from metalrnn.backend import programs
 from metalrnn.backend.cpu.memory import address_of
 from metalrnn.backend.preference import preferring
+from metalrnn.mlx._tracing import on_host
 from tests.mlx.support import (
     KINDS,
     B,
@@ -190,6 +191,14 @@ def test_types_are_promoted_as_in_mlx(backend, dtype):
     assert_trees_close(ours(x), theirs(x))
 
 
+def test_weights_of_mixed_types_and_strided_halves(backend):
+    theirs, ours = twins("gru", backend)
+    ours.Wx, ours.Wh = ours.Wx.astype(mx.float16), mx.contiguous(ours.Wh.T.astype(mx.float16)).T
+    ours.b, arguments = ours.b.astype(mx.bfloat16), random_arguments("gru")
+    theirs.update(tree_map(lambda weight: weight.astype(mx.float32), ours.parameters()))
+    assert_trees_close(ours(*arguments), theirs(*arguments))
+
+
 def test_float64_on_the_cpu():
     theirs, ours = twins("tanh", "cpu")
     with mx.stream(mx.cpu):
@@ -234,7 +243,8 @@ def test_an_optimiser_takes_the_same_steps_and_frozen_weights_stay(backend):
     assert_trees_close(*(layer.parameters() for layer in layers))
 
 
-def test_the_cpu_reads_mlxs_memory_in_place(monkeypatch):
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16], ids=str)
+def test_the_cpu_reads_mlxs_memory_in_place(monkeypatch, dtype):
     layer, x, seen, run = (
         mm.LSTM(I, H, backend="cpu"),
         normal(T, B, I).swapaxes(0, 1),
@@ -242,6 +252,7 @@ def test_the_cpu_reads_mlxs_memory_in_place(monkeypatch):
         programs.run,
     )
     monkeypatch.setattr(programs, "run", lambda *a: seen.extend(a[4]) or run(*a))
+    layer.set_dtype(dtype)
     layer(x)
     addresses = {address_of(view) for view in seen if view is not None}
-    assert {address_of(np.asarray(a)) for a in (x, layer.Wx, layer.Wh, layer.bias)} <= addresses
+    assert {*map(address_of, on_host([x, layer.Wx, layer.Wh, layer.bias]))} <= addresses

@@ -54,10 +54,12 @@ class _Network:
         nonlinearity: str = "tanh",
         *,
         device: str,
+        weight_dtype: str = "float32",  # of the two matrices
     ) -> None:
         library, _, place = device.partition(":")
         self._is_ours, self._batch_first = library == OUR_MLX, batch_first
         self._device = mx.gpu if place == "gpu" else mx.cpu
+        self._matrix_type = getattr(mx, weight_dtype)
         self._states = ("h0", "c0") if class_name == "LSTM" else ("h0",)
         options: dict[str, Any] = {"backend": place} if self._is_ours else {}
         options |= {"nonlinearity": nn.relu} if nonlinearity == "relu" else {}
@@ -66,7 +68,13 @@ class _Network:
         self._layers = [[make(I, hidden_size, bias, **options) for _ in range(D)] for I in widths]
 
     def load_state_dict(self, weights: dict[str, Array]) -> None:
-        self._weights = {name: _view(data) for name, data in weights.items()}
+        self._weights = {
+            name: _view(data).astype(self._matrix_type if data.ndim == 2 else mx.float32)
+            for name, data in weights.items()
+        }
+
+    def state_dict(self) -> dict[str, Array]:
+        return dict(zip(self._weights, _on_host([*self._weights.values()]), strict=True))
 
     def __call__(self, x: Array, state: Any = None, **controls: Array) -> tuple[Array, Any]:
         return self.forward(x, state, training=False, **controls)[:2]
@@ -181,5 +189,6 @@ def _view(data: Array) -> mx.array:
 
 
 def _on_host(arrays: list[mx.array]) -> list[Array]:
+    arrays = [array.astype(mx.float32) for array in arrays]
     mx.eval(arrays)
     return [*map(np.array, arrays)]

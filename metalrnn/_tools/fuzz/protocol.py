@@ -11,7 +11,8 @@ Results: TypeAlias = dict[str, Array]
 
 
 OUR_MLX = "metalrnn.mlx"
-MLX_TARGETS = ("mlx:cpu", "mlx:gpu", *(f"{OUR_MLX}:{b}" for b in ("cpu", "gpu", "emulator")))
+_OUR_MLX_TARGETS = tuple(f"{OUR_MLX}:{backend}" for backend in ("cpu", "gpu", "emulator"))
+MLX_TARGETS = ("mlx:cpu", "mlx:gpu", *_OUR_MLX_TARGETS)
 
 
 class TargetError(Exception):
@@ -47,10 +48,10 @@ class Abilities(NamedTuple):
 
     @property
     def weight_dtypes(self) -> tuple[str, ...]:
-        """The library's `weight_dtype`, or the type of a whole torch module of ours."""
+        """The library's `weight_dtype`, or the type of a torch module or MLX matrix of ours."""
         if self.is_library:
             return "float16", "int8"
-        return ("float16", "bfloat16") if self.is_drop_in else ()
+        return ("float16", "bfloat16") if self.is_drop_in or self.name in _OUR_MLX_TARGETS else ()
 
 
 def is_drop_in(factory: object) -> bool:

@@ -68,6 +68,8 @@ class FactoryTarget:
 
     def _construct(self, call: Recurrent) -> Any:
         factory = functools.partial(self._factories[call.kind], call.input_size, call.hidden_size)
+        if call.weight_dtype and self.abilities.name in MLX_TARGETS:
+            factory = functools.partial(factory, weight_dtype=call.weight_dtype)
         try:
             try:
                 return factory(**call.constructor())
