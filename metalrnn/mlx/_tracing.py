@@ -73,7 +73,7 @@ def _marked_array() -> mx.array | None:
 
     It was made under a transform that did not use it, and so never cleared its mark.
     """
-    left_over, verdicts = [], []
+    left_over, verdicts = [], list[bool]()
 
     def leave(x: mx.array) -> mx.array:
         left_over.append(-x)
