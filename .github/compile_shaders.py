@@ -48,7 +48,7 @@ if __name__ == "__main__":
     ]
     jobs += [
         (f"{shader.name} for MLX as {language}", MLX_PRELUDE + text_of(shader), flags)
-        for shader in catalog.recurrent_variants()
+        for shader in catalog.pure_variants()
         for language, flags in MLX_LANGUAGES.items()
     ]
     with ThreadPoolExecutor(os.cpu_count()) as threads:

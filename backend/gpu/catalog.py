@@ -19,6 +19,11 @@ def recurrent_variants() -> list[Shader]:
     return [*products, *time_loops, planner.PACK_BACKWARD, gradients.SUM_SPLITS]
 
 
+def pure_variants() -> list[Shader]:
+    """Those that MLX can be given. The kernel for a single step is never planned for it."""
+    return [shader for shader in recurrent_variants() if shader.entry != "forward_step"]
+
+
 def variants() -> list[Shader]:
     others = [*pointwise.variants(), *ops.variants(), *windows.variants()]
     return list(dict.fromkeys([*gemm.variants(), *recurrent_variants(), *others]))

@@ -1,5 +1,6 @@
 """Checks a call's arguments, and brings x and the states to one batch shape and one type."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from metalrnn import _checks
 from metalrnn._layers.conventions import CONVENTIONS
 from metalrnn.mlx._call import STATES, WEIGHTS, Call, Inputs
-from metalrnn.mlx._tracing import has_values
+from metalrnn.mlx._tracing import Traced, on_host
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16, mx.float64)
 
@@ -56,8 +57,11 @@ def boundaries(x: mx.array, lengths: Any, resets: Any, may_read: bool) -> Inputs
             raise TypeError(f"lengths must be an array of integers, got dtype {lengths.dtype}")
         if batch or lengths.size != 1:
             _checks.shape("lengths", lengths.shape, batch, "the input's without its last two axes")
-        if isinstance(lengths, np.ndarray) or (may_read and has_values(lengths)):
-            lengths = mx.array(_checks.lengths(np.ravel(np.asarray(lengths)), T, math.prod(batch)))
+        if may_read and isinstance(lengths, mx.array):
+            with contextlib.suppress(Traced):
+                (lengths,) = on_host([lengths])
+        if isinstance(lengths, np.ndarray):
+            lengths = mx.array(_checks.lengths(lengths.ravel(), T, math.prod(batch)))
         elif lengths.dtype != mx.int32:
             lengths = mx.clip(lengths.astype(mx.int64), 0, T).astype(mx.int32)
         inputs["lengths"] = lengths.reshape(batch)

@@ -57,16 +57,24 @@ def backward(
 
 
 def _network(call: Call, inputs: Inputs, narrow: bool) -> NetworkSpec:
+    types = tuple((name, array.dtype) for name, array in inputs.items())
+    return _described(call, inputs["Wx"].shape[1], inputs["Wh"].shape[1], types, narrow)
+
+
+@functools.lru_cache(256)
+def _described(
+    call: Call, I: int, H: int, types: tuple[tuple[str, mx.Dtype], ...], narrow: bool
+) -> NetworkSpec:
     """If `narrow`, the matrices are read as they are if they share a type. So are the biases."""
 
-    def stored_type(first_letter: str) -> WeightType:
-        types = {array.dtype for name, array in inputs.items() if name[0] == first_letter}
-        is_shared = narrow and len(types) == 1
-        return _HALVES.get(types.pop(), WeightType.WIDE) if is_shared else WeightType.WIDE
+    def stored_type(names: tuple[str, ...]) -> WeightType:
+        found = {dtype for name, dtype in types if name.startswith(names)}
+        is_shared = narrow and len(found) == 1
+        return _HALVES.get(found.pop(), WeightType.WIDE) if is_shared else WeightType.WIDE
 
-    x, H = inputs["x"], inputs["Wh"].shape[1]
-    sizes, types = (x.shape[-1], H, 0, call.directions), map(stored_type, "Wb")
-    layer = LayerSpec(call.cell, *sizes, "b" in inputs, _HOST_TYPES[x.dtype], *types)
+    by_name, stored = dict(types), (stored_type(WEIGHTS[:2]), stored_type(WEIGHTS[2:]))
+    sizes = I, H, 0, call.directions
+    layer = LayerSpec(call.cell, *sizes, "b" in by_name, _HOST_TYPES[by_name["x"]], *stored)
     return NetworkSpec(layer, every_c=call.every_c)
 
 

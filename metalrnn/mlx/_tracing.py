@@ -13,32 +13,30 @@ _ONE = mx.array(1.0)
 _thread = threading.local()
 
 
+class Traced(Exception):
+    """An array has no values, since `mx.compile` or `mx.vmap` is tracing what it depends on."""
+
+
 def is_transforming() -> bool:
     """False only if nothing that is computed now can be differentiated, mapped or compiled."""
     marked = _marked_array()
     return marked is None or _is_traced(marked)
 
 
-def has_values(*arrays: mx.array) -> bool:
-    """Evaluate the arrays. False while `mx.compile` or `mx.vmap` traces what they depend on."""
+def on_host(arrays: Sequence[mx.array]) -> list[NDArray[Any]]:
+    """Views of the arrays' values. One in bfloat16, which NumPy lacks, gives its bits."""
+    arrays = [array.view(mx.uint16) if array.dtype == mx.bfloat16 else array for array in arrays]
     if not is_transforming():
-        mx.eval(*arrays)
-        return True
+        mx.eval(arrays)
+        return [*map(np.asarray, arrays)]
     # `mx.eval` cuts an array off from its inputs unless a transform has marked it. But an inner
     # `mx.grad` clears the marks of an outer one, whose gradient would then be silently wrong.
     try:
-        _in_a_gradient_rule(lambda: mx.eval(*arrays))
+        _in_a_gradient_rule(lambda: mx.eval(arrays))
     except ValueError as error:
-        if "during function transformations" not in str(error):
-            raise
-        return False
-    return True
-
-
-def on_host(arrays: Sequence[mx.array]) -> list[NDArray[Any]]:
-    """Views of arrays that have values. One in bfloat16, which NumPy lacks, gives its bits."""
-    arrays = [array.view(mx.uint16) if array.dtype == mx.bfloat16 else array for array in arrays]
-    has_values(*arrays)
+        if "during function transformations" in str(error):
+            raise Traced from None
+        raise
     return [*map(np.asarray, arrays)]
 
 

@@ -13,7 +13,7 @@ import mlx.core as mx
 from metalrnn.mlx import _equations, _passes
 from metalrnn.mlx._call import BOUNDARIES, BY_ROW, STATES, Call, Inputs
 from metalrnn.mlx._routes import CPU, Route
-from metalrnn.mlx._tracing import has_values, is_transforming
+from metalrnn.mlx._tracing import Traced, is_transforming
 
 Function = Callable[[Inputs], list[mx.array]]
 
@@ -30,9 +30,10 @@ def run(route: Route | None, call: Call, inputs: Inputs) -> list[mx.array]:
         return _equations.run(call, inputs)
     if not is_transforming():
         return _passes.forward(route, call._replace(training=False), inputs)
-    if route is CPU and not has_values(*inputs.values()):
+    try:
+        return _forward(route, call)(inputs)[:-1]
+    except Traced:
         return _equations.run(call, inputs)
-    return _forward(route, call)(inputs)[:-1]
 
 
 @functools.cache
@@ -42,9 +43,13 @@ def _forward(route: Route, call: Call) -> Function:
 
     @mx.custom_function
     def forward(inputs: Inputs) -> list[mx.array]:
-        if not _can_run(route, inputs):
+        try:
+            return _passes.forward(route, call, inputs) + [_NOTHING_SAVED] * (not call.training)
+        except Traced:
+            if route is CPU:
+                raise
+            # The emulator goes on, so that it reaches the rule for mx.vmap as a real GPU does.
             return [*plain(inputs), _NOTHING_SAVED]
-        return _passes.forward(route, call, inputs) + [_NOTHING_SAVED] * (not call.training)
 
     @forward.vjp
     def _(inputs: Inputs, cotangents: list[mx.array], outputs: list[mx.array]) -> list[mx.array]:
@@ -76,13 +81,14 @@ def _backward(route: Route, call: Call) -> Function:
 
     @mx.custom_function
     def backward(arrays: Inputs) -> list[mx.array]:
-        if not _can_run(route, arrays):
-            # mx.compile would fail at merging this loop with that of the forward pass.
-            return plain(arrays | {"x": mx.depends(arrays["x"], arrays[_COTANGENTS[0]])})
         (inputs, cotangents), saved = _apart(arrays), arrays[_SAVED]
-        if saved.ndim == 0:
-            saved = _passes.forward(route, call._replace(training=True), inputs)[-1]
-        gradients = _passes.backward(route, call, inputs, saved, cotangents)
+        try:
+            if saved.ndim == 0:
+                saved = _passes.forward(route, call._replace(training=True), inputs)[-1]
+            gradients = _passes.backward(route, call, inputs, saved, cotangents)
+        except Traced:
+            # mx.compile would fail at merging this loop with that of the forward pass.
+            return plain(arrays | {"x": mx.depends(arrays["x"], cotangents[0])})
         return [gradients[name] for name in _floats(inputs)]
 
     @backward.vjp
@@ -99,10 +105,6 @@ def _backward(route: Route, call: Call) -> Function:
         return gradients, [0] * len(gradients)
 
     return backward  # type: ignore[no-any-return]
-
-
-def _can_run(route: Route, arrays: Inputs) -> bool:
-    return not route.needs_values or has_values(*arrays.values())
 
 
 def _apart(arrays: Inputs) -> tuple[Inputs, list[mx.array]]:

@@ -18,7 +18,7 @@ PRELUDE = Path(mx.__file__).with_name("include") / "mlx/backend/metal/kernels"
 TYPES = "typedef half float16_t; typedef bfloat bfloat16_t;\n"  # as in the prelude
 
 # One variant of each kernel and core. The others differ only in what the usual lint covers.
-SORTS = {(s.entry, dict(s.macros).get("CORE")): s for s in catalog.recurrent_variants()[::-1]}
+SORTS = {(s.entry, dict(s.macros).get("CORE")): s for s in catalog.pure_variants()[::-1]}
 
 
 @pytest.mark.parametrize("shader", SORTS.values(), ids=lambda shader: shader.name)
@@ -53,7 +53,7 @@ def texts_of_a_tiny_call(monkeypatch, dtype):
 
 
 def test_short_inputs_change_nothing_in_the_text(monkeypatch):
-    usual = set(map(_emulator.text_of, catalog.recurrent_variants()))
+    usual = set(map(_emulator.text_of, catalog.pure_variants()))
     texts = texts_of_a_tiny_call(monkeypatch, mx.float32)
     assert len(texts) == 6 and usual.issuperset(texts)
 
@@ -64,7 +64,7 @@ def test_the_text_for_short_weights_in_bfloat16_passes_the_lint(monkeypatch):
 
 def test_the_lint_would_find_a_short_input_that_was_not_padded(monkeypatch):
     monkeypatch.setattr(_emulator, "absent", lambda element: _gpu.absent(element)[:7])
-    text = _emulator.text_of(catalog.recurrent_variants()[-1])
+    text = _emulator.text_of(catalog.pure_variants()[-1])
     assert "address space" in " ".join(lint(TYPES + text, VERSIONS[0]))
 
 
@@ -76,7 +76,7 @@ def test_every_variant_fits_mlxs_rules():
     declaration = rf"(?m)^(?:{start})(\w+) ?[({{=;]"
     theirs = set(re.findall(declaration, prelude)) - {"metal", "operator"}
     assert {"Limits", "ceildiv", "float16_t", "REDUCE_N_READS"} <= theirs
-    for shader in catalog.recurrent_variants():
+    for shader in catalog.pure_variants():
         kernel = pure_kernel(shader)
         ours = {
             *re.findall(declaration, kernel.header),

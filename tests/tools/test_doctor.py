@@ -36,7 +36,7 @@ def quick(monkeypatch):
     title = next(title for title in known_faults.CASES if "NaN" in title)
     monkeypatch.setattr(known_faults, "CASES", {title: known_faults.CASES[title]})
     monkeypatch.setattr(catalog, "variants", lambda: TWO)
-    monkeypatch.setattr(catalog, "recurrent_variants", lambda: [gradients.SUM_SPLITS])
+    monkeypatch.setattr(catalog, "pure_variants", lambda: [gradients.SUM_SPLITS])
     monkeypatch.setattr(_doctor, "FUZZ_CASES", 1)
 
 

@@ -132,7 +132,7 @@ class _Route:
 
     def _check_mlx_shaders(self) -> Iterator[Check]:
         """MLX compiles a kernel only to run it, so one stage does for all."""
-        tried = catalog.recurrent_variants()
+        tried = catalog.pure_variants()
         problems = {s: problem for s in tried if (problem := self._try(probes.result_problem, s))}
         yield self._verdict("shaders", len(tried), "compile and match the reference", problems)
         problem = self._probe(probes.selfcheck_problem)

@@ -35,7 +35,7 @@ def abilities(target: str) -> Abilities:
         route = _routes.find(place)
     except DeviceError as error:
         raise TargetError(str(error)) from None
-    kernels = () if route is _routes.CPU else sorted(s.name for s in catalog.recurrent_variants())
+    kernels = () if route is _routes.CPU else sorted(s.name for s in catalog.pure_variants())
     return Abilities(target, tuple(CELLS), False, tuple(kernels), fixed=tuple(fixed.items()))
 
 
