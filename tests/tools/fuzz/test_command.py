@@ -107,7 +107,7 @@ def test_a_case_file_cannot_name_a_target(fuzz, tmp_path):
     [
         (["--device", "abacus"], "device must be one of"),
         (["--device", "cpu", "--target", "torch:cpu"], "not both"),
-        (["--target", "torch:abacus"], "torch:cpu, torch:cuda, torch:mps or package.module"),
+        (["--target", "torch:abacus"], "torch:cpu, torch:cuda, torch:mps, mlx:cpu, mlx:gpu, "),
         (["--target", "no_such_module:LSTM"], "No module named 'no_such_module'"),
         (["--target", "math:pi"], "must be callable"),
         (["--target", "math:sqrt", "--cases", 3], "nothing was checked"),
