@@ -10,6 +10,7 @@ from metalrnn.backend.preference import preferred
 from metalrnn.backend.program import Mode, Program, Signature
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.spec import NetworkSpec
+from metalrnn.backend.traced import program as traced
 
 MAX_PROGRAMS = 512
 
@@ -22,7 +23,11 @@ def program_for(device: Device, *signature: Any) -> Program:
     key = device, signature, preferred()
     program = _cache.get(key)
     if program is None or (program.settings is not None and program.settings != device.settings()):
-        program = _cache[key] = network.plan(device, Signature(*signature))
+        spec, mode, _, layouts, *_ = signature
+        if isinstance(spec, traced.ScanSpec):
+            program = _cache[key] = traced.plan(device, spec, mode, layouts)
+        else:
+            program = _cache[key] = network.plan(device, Signature(*signature))
         if len(_cache) > MAX_PROGRAMS:
             _cache.popitem(last=False)
     return program

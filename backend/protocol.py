@@ -16,6 +16,8 @@ from metalrnn.backend.layout import Layout
 from metalrnn.backend.ops import Ops
 from metalrnn.backend.program import Builder, Program
 from metalrnn.backend.spec import LayerSpec, Weights
+from metalrnn.backend.traced.cell import TracedCell
+from metalrnn.backend.traced.code import Product
 
 # What a program's buffer is bound to: an address on the CPU, and a launcher's buffer on a GPU.
 Binding: TypeAlias = Any
@@ -135,6 +137,40 @@ class Dropout(NamedTuple):
     layer: int  # the number of the lowest
 
 
+class ScanArrays(NamedTuple):
+    """What a traced cell's pass is given: see traced/code.py. One that it has no use for is None.
+
+    Each but `lengths` and `initial` is (T, B, width), with a stride of 1 along its last axis.
+    """
+
+    lengths: View | None  # as in `Boundaries`
+    ends: View | None
+    steps: View | None
+    fixed: View | None
+    initial: View | None  # (B, width): the state, or in the backward pass the final one's gradient
+    saved: View | None  # contiguous. The forward pass writes it
+    grad_y: View | None
+
+
+class Scan(NamedTuple):
+    """One pass of a traced cell."""
+
+    cell: TracedCell
+    is_backward: bool
+    runs_back: bool  # from the last time to the first
+    given: ScanArrays
+    matrices: Sequence[View]  # as the forward pass multiplies by them
+    result: View  # y or `grads`, and zero in the padding, as `saved` is
+    final: View  # (B, state + totals)
+
+    def matrix(self, product: Product) -> View:
+        matrix = self.matrices[product.matrix]
+        return matrix.swapaxes(0, 1) if product.transposed else matrix
+
+    def written(self) -> list[View | None]:
+        return [self.result, self.final, None if self.is_backward else self.given.saved]
+
+
 class Planner(Protocol):
     """Adds a device's commands to a program. Each `View` is of one of the program's buffers.
 
@@ -200,6 +236,9 @@ class Planner(Protocol):
         self, builder: Builder, passes: Sequence[BackwardPass], dropout: Dropout | None
     ) -> int:
         """The same for the last few. Each grad_y is a whole buffer that the next layer fills."""
+
+    def scan(self, builder: Builder, scan: Scan) -> None:
+        """Run one pass of a traced cell."""
 
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int
@@ -273,6 +312,9 @@ class Device(Protocol):
 
     def fill(self, destination: Array, value: float) -> None:
         """Set every element of a view."""
+
+    def check_array(self, shape: tuple[int, ...], dtype: DType, what: str = "an array") -> int:
+        """The bytes of an array, or a refusal if it is past the device's limits."""
 
     def check_size(self, spec: LayerSpec, T: int, B: int, training: bool) -> None:
         """Refuse a call that is past the device's limits, before anything is allocated."""

@@ -23,8 +23,8 @@ _NEAR_BYTES = (1 << 20) // 6  # weights that are so few that reading them costs 
 _PAIRED_STEPS = 4
 _FEWEST_GROUPS, _MOST_GROUPS = 3, 8  # more groups read fewer weights, but wait more for the cell
 _PART_BYTES = 128 << 10  # of a group's weights: enough for a thread to pay for meeting the others
-_FEW_ROWS = 6  # a product of fewer rows is no quicker, since it waits for its weights
-_MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
+FEW_ROWS = 6  # a product of fewer rows is no quicker, since it waits for its weights
+MEMBER_SECONDS = 2e-6  # the least work in a step that pays for one more thread
 _IN_PLACE_TOKENS = 16  # packing pays for itself with more tokens; backward, with twice as many
 _CHUNK_TOKENS = 128
 _MOST_TURNS = 8  # shares for a thread: each has its own sums of the weights' gradients
@@ -89,18 +89,18 @@ def core_seconds(spec: LayerSpec, T: int, B: int) -> float:
     """Roughly the time of a forward pass on one core."""
     cell = 64 * spec.hidden_size + 2048  # the gates and the bookkeeping, in multiply-adds
     row = (weight_count(spec) + cell) * spec.dtype.itemsize / 4
-    return 2 * spec.directions * row * T * max(B, _FEW_ROWS) / FLOPS
+    return 2 * spec.directions * row * T * max(B, FEW_ROWS) / FLOPS
 
 
 def choose(problem: Problem, threads: int, cores: int, preferred: frozenset[str]) -> Choice:
     spec, B = problem.spec, problem.B
     threads = max(1, min(threads, int(2 * problem.seconds / SERIAL_SECONDS)))
     shares = _shares(problem, threads)
-    step = 2 * weight_count(spec, problem.T > 1) * max(B // shares, _FEW_ROWS) / FLOPS
-    shard_workers, shards = max(1, int(step / _MEMBER_SECONDS)), spec.directions * shares
+    step = 2 * weight_count(spec, problem.T > 1) * max(B // shares, FEW_ROWS) / FLOPS
+    shard_workers, shards = max(1, int(step / MEMBER_SECONDS)), spec.directions * shares
     threads = min(threads, shards * shard_workers)
     shard_workers += (
-        step >= _MEMBER_SECONDS
+        step >= MEMBER_SECONDS
     )  # a thread that has finished its own shard is there anyway
     workers = min(threads, cores)  # more could only take turns; the shares, and so the bits, stay
     usual: Split = "serial" if threads == 1 else "rows" if threads <= shards else "units"
@@ -151,15 +151,19 @@ def _method(problem: Problem, threads: int) -> Method:
     return "packed"
 
 
-def _shares(problem: Problem, threads: int) -> int:
+def shares_of_rows(recurrent_bytes: int, B: int, threads: int) -> int:
     """How many shares of the rows to make. They never wait, but each reads all the weights."""
-    recurrent = _recurrent_bytes(problem.spec)
     fewest_rows = 64  # enough to hide the reading of weights that are far away
-    if recurrent <= _NEAR_BYTES:
+    if recurrent_bytes <= _NEAR_BYTES:
         fewest_rows = 2  # a step is too short to split by units
-    elif recurrent <= CACHE_BYTES * 3 // 4:
+    elif recurrent_bytes <= CACHE_BYTES * 3 // 4:
         fewest_rows = 8
-    shares = max(1, min(threads // problem.spec.directions, problem.B // fewest_rows))
+    return max(1, min(threads, B // fewest_rows))
+
+
+def _shares(problem: Problem, threads: int) -> int:
+    each = threads // problem.spec.directions
+    shares = shares_of_rows(_recurrent_bytes(problem.spec), problem.B, each)
     small = weight_count(problem.spec) * problem.spec.dtype.itemsize <= _NEAR_BYTES
     if problem.backward and small and problem.B // shares > _CHUNK_TOKENS:
         # Even one step would overflow a chunk, so each thread takes several shares in turn.

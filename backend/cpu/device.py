@@ -78,10 +78,13 @@ class CpuDevice:
                 if command.kernel:
                     events.launched(self.name, command.kernel)
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+    def check_array(self, shape: tuple[int, ...], dtype: DType, what: str = "an array") -> int:
         if (nbytes := math.prod(shape) * dtype.itemsize) > memory.PHYSICAL_BYTES:
-            raise memory.too_large(f"an array of shape {shape}", nbytes)
-        if nbytes < ALIGNED_BYTES:
+            raise memory.too_large(f"{what} of shape {shape}", nbytes)
+        return nbytes
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> NDArray[Any]:
+        if (nbytes := self.check_array(shape, dtype)) < ALIGNED_BYTES:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, result_bytes(nbytes))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from metalrnn.backend.arrays import DType
 from metalrnn.backend.cpu import machine
 from metalrnn.backend.cpu.choice import (
     CACHE_BYTES,
@@ -74,32 +75,58 @@ def job_layout(problem: Problem, threads: int, cores: int, preferred: frozenset[
         _lay_out_backward(job, problem, choice.pairing, rows, shard, packed)
     else:
         _lay_out_forward(job, choice.pairing, rows, shard, packed)
-    job.shard_bytes, job.packed_bytes = shard.size + _PAGE, packed.size
-
-    space, shards = Space(), job.directions * job.shares
-    space.take(JOB_BYTES + 8 * 2 * job.directions * len(Weights._fields))
-    job.counter = space.take(8)
-    job.queue_bytes = (2 + job.owners) * LINE
-    job.queues = space.take(shards * job.queue_bytes)
-    counters = range(job.counter, space.size)
+    job.packed_bytes = packed.size
     tile_rows = rows * (
         job.chunk_steps if problem.backward else _up(job.group_size, job.step_tasks)
     )
     job.tile_bytes = _up(tile_rows * job.tile_row, LINE) * LINE
-    panel_bytes = _up(job.ih.late * job.ih.panel_bytes, LINE) * LINE
-    job.worker_bytes = WORKER_RECORD_BYTES + job.tile_bytes + panel_bytes + _PAGE
-    job.worker_records = space.take(job.workers * job.worker_bytes)
-    job.shards = space.take(shards * job.shard_bytes)
+    weights_bytes = 8 * 2 * job.directions * len(Weights._fields)
+    space, counters = lay_out_workspace(job, weights_bytes, shard.size)
 
     drivers = _drivers(job, problem)
     packs = drivers[0] in (pack_forward, pack_backward)
     packed_bytes = job.directions * job.packed_bytes
     packed_start = space.take(packed_bytes if packs else 0)
-    head = array("q", islice(_words(job), _HEAD_WORDS)).tobytes()
     sizes = space.size, packed_start, packed_bytes
-    return JobLayout(
-        choice.kernel, choice.method, head, counters, *sizes, drivers, job.workers, problem.seconds
-    )
+    running = drivers, job.workers, problem.seconds
+    return JobLayout(choice.kernel, choice.method, head_of(job), counters, *sizes, *running)
+
+
+def lay_out_workspace(job: Job, tail_bytes: int, shard_bytes: int) -> tuple[Space, range]:
+    """Place the job, what follows it, its queues, workers and shards. Also gives the counters."""
+    space, shards = Space(), job.directions * job.shares
+    space.take(JOB_BYTES + tail_bytes)
+    job.counter = space.take(8)
+    job.queue_bytes = (2 + job.owners) * LINE
+    job.queues = space.take(shards * job.queue_bytes)
+    counters = range(job.counter, space.size)
+    panel_bytes = _up(job.ih.late * job.ih.panel_bytes, LINE) * LINE
+    job.worker_bytes = WORKER_RECORD_BYTES + job.tile_bytes + panel_bytes + _PAGE
+    job.worker_records = space.take(job.workers * job.worker_bytes)
+    job.shard_bytes = shard_bytes + _PAGE
+    job.shards = space.take(shards * job.shard_bytes)
+    return space, counters
+
+
+def head_of(job: Job) -> bytes:
+    return array("q", islice(_words(job), _HEAD_WORDS)).tobytes()
+
+
+def machine_fields(dtype: DType) -> dict[str, Any]:
+    """Those of a `Job` that depend only on the CPU and the type."""
+    target, (zeros, one) = machine.target(dtype.itemsize), machine.constants(dtype)
+    return {
+        "floats": machine.reader(dtype),
+        "itemsize": target.itemsize,
+        "vector_bytes": target.vector_bytes,
+        "vector_size": target.lanes,
+        "tile_vectors": target.tile_vectors,
+        "unroll": target.unroll,
+        "grain": target.tile_vectors if target.tile_vectors < PANEL_VECTORS else 1,
+        "zeros": zeros,
+        "one": one,
+        "depth_block": _BLOCK_BYTES // (PANEL_VECTORS * target.vector_bytes),
+    }
 
 
 def _drivers(job: Job, problem: Problem) -> tuple[Callable[[int], None], ...]:
@@ -128,7 +155,6 @@ def _new_job(problem: Problem, choice: Choice) -> Job:
     ih, hh, hr = _matrices(spec)
     used_once = choice.shares == 1 and choice.chunk_steps == problem.T and not problem.prepacked
     ih.late = used_once and choice.method == "packed"
-    zeros, one = machine.constants(spec.dtype)
     return Job(
         B=problem.B,
         H=spec.hidden_size,
@@ -143,18 +169,9 @@ def _new_job(problem: Problem, choice: Choice) -> Job:
         hh=hh,
         hr=hr,
         routines=machine.routines(spec.cell, target),
-        floats=machine.reader(spec.dtype),
-        itemsize=target.itemsize,
-        vector_bytes=target.vector_bytes,
-        vector_size=target.lanes,
-        tile_vectors=target.tile_vectors,
-        unroll=target.unroll,
-        grain=target.tile_vectors if target.tile_vectors < PANEL_VECTORS else 1,
-        zeros=zeros,
-        one=one,
+        **machine_fields(spec.dtype),
         method=_METHODS[choice.method],
         out_of_cache=weight_count(spec) * hh.reader.itemsize > owners * CACHE_BYTES,
-        depth_block=_BLOCK_BYTES // (PANEL_VECTORS * target.vector_bytes),
         chunk_steps=choice.chunk_steps,
         shares=choice.shares,
         workers=choice.workers,
@@ -176,7 +193,7 @@ def _matrices(spec: LayerSpec) -> tuple[Matrix, Matrix, Matrix]:
     )
 
 
-def _row(job: Job, size: int) -> int:
+def row_pitch(job: Job, size: int) -> int:
     """An odd number of whole cache lines, so that a column does not crowd into a few cache sets."""
     return (_up(size * job.itemsize, CACHE_LINE) | 1) * CACHE_LINE
 
@@ -200,13 +217,16 @@ def _lay_out_forward(
     job.carried = shard.take(job.paired * job.hh.panels * job.tile_row)
 
     tokens, gates = rows * job.chunk_steps, job.ih.gates
-    job.h_row, job.local_row = _row(job, job.P), _row(job, (job.c_states + job.reads_h) * job.H)
+    job.h_row, job.local_row = (
+        row_pitch(job, job.P),
+        row_pitch(job, (job.c_states + job.reads_h) * job.H),
+    )
     job.h, job.local = shard.take(2 * rows * job.h_row), shard.take(rows * job.local_row)
-    job.ih.inputs_row, job.hr.inputs_row = _row(job, job.ih.depth), _row(job, job.H)
+    job.ih.inputs_row, job.hr.inputs_row = row_pitch(job, job.ih.depth), row_pitch(job, job.H)
     job.ih.inputs = shard.take(tokens * job.ih.inputs_row)
     job.hr.inputs = shard.take(job.projected * rows * job.hr.inputs_row)
     if job.method == BLAS:
-        job.from_x_row, job.from_x_block = _row(job, gates * job.H), job.vector_bytes
+        job.from_x_row, job.from_x_block = row_pitch(job, gates * job.H), job.vector_bytes
         job.from_x = shard.take(tokens * job.from_x_row)
     else:
         job.from_x_row = gates * job.vector_bytes
@@ -218,19 +238,25 @@ def _lay_out_backward(
     job: Job, problem: Problem, pairing: Pairing | None, rows: int, shard: Space, packed: Space
 ) -> None:
     tokens, matrices = rows * job.chunk_steps, (job.ih, job.hh, job.hr)
-    job.h_row, job.local_row = _row(job, job.P), _row(job, (job.c_states + job.reads_h) * job.H)
+    job.h_row, job.local_row = (
+        row_pitch(job, job.P),
+        row_pitch(job, (job.c_states + job.reads_h) * job.H),
+    )
     job.h, job.local = shard.take(rows * job.h_row), shard.take(rows * job.local_row)
     job.carried = shard.take(job.paired * job.h_row)
-    job.transposed_row = _row(job, tokens)
+    job.transposed_row = row_pitch(job, tokens)
     job.transposed = shard.take((max(job.ih.depth, job.H) + 1) * job.transposed_row)
     job.ih.panel_bytes = job.depth_block * PANEL_VECTORS * job.vector_bytes  # if it is packed late
     if job.method == BLAS or job.ih.late:
-        job.from_x_row = _row(job, job.ih.depth)
+        job.from_x_row = row_pitch(job, job.ih.depth)
         job.from_x = shard.take(tokens * job.from_x_row)
 
     for matrix in matrices:
         columns = job.P if matrix is job.hr else matrix.gates * matrix.units  # W_hr's has grad_y
-        matrix.inputs_row, matrix.grads_row = _row(job, matrix.depth + 1), _row(job, columns)
+        matrix.inputs_row, matrix.grads_row = (
+            row_pitch(job, matrix.depth + 1),
+            row_pitch(job, columns),
+        )
         matrix.inputs = shard.take(tokens * matrix.inputs_row)
         # Where the two products are only added, they have one gradient.
         shared = matrix is job.hh and not problem.spec.cell.split_gates

@@ -11,6 +11,7 @@ from metalrnn.backend.cpu import choice, commands, machine, threads
 from metalrnn.backend.cpu.choice import Problem
 from metalrnn.backend.cpu.commands import BYTE, CANCELLED, Field, Work
 from metalrnn.backend.cpu.job_layout import JobLayout, job_layout
+from metalrnn.backend.cpu.scan_layout import scan_layout
 from metalrnn.backend.dropout import threshold_and_scale
 from metalrnn.backend.layout import Layout
 from metalrnn.backend.preference import preferred
@@ -19,6 +20,7 @@ from metalrnn.backend.protocol import (
     Boundaries,
     LayerGradients,
     LayerInputs,
+    Scan,
     State,
     Window,
     WindowCopy,
@@ -80,7 +82,11 @@ class CpuPlanner:
         every_c: View | None = None,
     ) -> None:
         layout = self._layout(builder, layer, backward=False, prepacked=packed is not None)
-        tables = [*_add_sort(builder, layer), layer.bounds.starts, saved]
+        tables = [
+            *_add_sort(builder, layer.bounds.lengths, *layer.sizes()[:2]),
+            layer.bounds.starts,
+            saved,
+        ]
         by_step = layer.by_step
         arrays = [layer.bounds.resets, by_step(layer.x), *layer.initial, by_step(y), *final]
         arrays.append(every_c)
@@ -105,7 +111,11 @@ class CpuPlanner:
         if grad_x and layer.spec.directions == 2:
             reverse = builder.scratch(grad_x.shape, grad_x.dtype)
         outputs = [grad_x, reverse, *gradients.initial]
-        tables = [*_add_sort(builder, layer), layer.bounds.starts, saved]
+        tables = [
+            *_add_sort(builder, layer.bounds.lengths, *layer.sizes()[:2]),
+            layer.bounds.starts,
+            saved,
+        ]
         x, grad_y, *grads_x = map(layer.by_step, [layer.x, grad_y, grad_x, reverse])
         arrays = [layer.bounds.resets, x, *layer.initial, grad_y, *grad_final, grad_every_c]
         arrays += [*grads_x, *gradients.initial]
@@ -118,6 +128,22 @@ class CpuPlanner:
         return 0
 
     backward_together = forward_together
+
+    def scan(self, builder: Builder, scan: Scan) -> None:
+        (T, B, width), dtype, given = scan.result.shape, scan.result.dtype, scan.given
+        builder.settings = settings = self.settings()
+        layout = scan_layout(
+            scan.cell, scan.is_backward, dtype, _bound(T), B, settings, preferred()
+        )
+        code, saved = scan.cell.code(scan.is_backward), scan.written()[-1]
+        tail: list[Field] = [scan.runs_back, code.state, code.totals, width]
+        tail += [saved.shape[2] if saved else 0, *layout.sizes]
+        for array in *given[1:], scan.result, scan.final:
+            tail += _array(array and _three_axes(array))
+        for fields, product in layout.parts:
+            tail += [*fields, *_array(product and _three_axes(scan.matrix(product)))]
+        tables = [*_add_sort(builder, given.lengths, T, B), None, None]
+        _add_job(builder, layout.job, T, None, tables, [], [tail], scan.written())
 
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int
@@ -148,9 +174,8 @@ class CpuPlanner:
 
     def _layout(self, builder: Builder, layer: LayerInputs, **flags: bool) -> JobLayout:
         T, B, _ = layer.sizes()
-        bound = T if T <= _EXACT_STEPS else 1 << (T - 1).bit_length()
         settings = self.settings()
-        layout = job_layout(Problem(layer.spec, bound, B, **flags), *settings, preferred())
+        layout = job_layout(Problem(layer.spec, _bound(T), B, **flags), *settings, preferred())
         # A small call's plan is the same under all settings, and reading them would slow it down.
         if layout.workers > 1 or layout.seconds >= choice.SERIAL_SECONDS:
             builder.settings = settings
@@ -159,6 +184,10 @@ class CpuPlanner:
     def _packing(self, spec: LayerSpec) -> JobLayout:
         """Packed weights are laid out alike for every T, B and thread count."""
         return job_layout(Problem(spec, 1, 1, False, prepacked=True), *self.settings(), frozenset())
+
+
+def _bound(T: int) -> int:
+    return T if T <= _EXACT_STEPS else 1 << (T - 1).bit_length()
 
 
 def _add(
@@ -198,9 +227,8 @@ def _with_floats(
     return [own._replace(**{f: widened(f, getattr(own, f)) for f in narrow}) for own in weights]
 
 
-def _add_sort(builder: Builder, layer: LayerInputs) -> tuple[View, View | None]:
+def _add_sort(builder: Builder, lengths: View | None, T: int, B: int) -> tuple[View, View | None]:
     """A job's `order` and `lengths`."""
-    (T, B, _), lengths = layer.sizes(), layer.bounds.lengths
     ranked = builder.scratch((2, B), _INT64)
     _add(builder, "", sort_rows, [lengths, ranked, T, B], writes=[ranked])
     return ranked, lengths and ranked.rows(1, 1)
@@ -213,7 +241,7 @@ def _add_job(
     packed: View | None,
     tables: Sequence[View | None],  # `order`, `lengths`, `starts` and `saved`
     arrays: Sequence[View | None],  # from `resets` on; the rest are absent
-    weights: Sequence[Weights],
+    tail: Sequence[Sequence[Field]],  # what follows the `Job`, such as each direction's weights
     writes: Sequence[View | None],
 ) -> None:
     workspace = builder.scratch((layout.workspace_bytes,), BYTE)
@@ -222,8 +250,9 @@ def _add_job(
     for array in arrays:
         fields += _array(array)
     fields += _array(None) * (_ARRAYS - len(arrays))
-    flat = [array for direction in weights for array in direction]
-    fields += flat
+    following = [field for group in tail for field in group]
+    fields += following
+    flat = [field for field in following if isinstance(field, View)]
     work = Work(
         workspace,
         layout.drivers,

@@ -17,12 +17,13 @@ from metalrnn.refimpl.tuned.drivers.dropout import dropout
 from metalrnn.refimpl.tuned.drivers.forward import forward
 from metalrnn.refimpl.tuned.drivers.pack import pack_backward, pack_forward
 from metalrnn.refimpl.tuned.drivers.rows import copy_rows, sort_rows
+from metalrnn.refimpl.tuned.drivers.scan import pack_scan, scan
 from metalrnn.refimpl.tuned.drivers.weight_gradients import finish_gradients
 from metalrnn.refimpl.tuned.drivers.windows import copy_window, window_boundaries
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 _DRIVERS = (
-    *(pack_forward, forward, pack_backward, backward, finish_gradients),
+    *(pack_forward, forward, pack_backward, backward, finish_gradients, pack_scan, scan),
     *(sort_rows, copy_rows, dropout, copy_window, window_boundaries),
 )
 

@@ -72,6 +72,9 @@ MSL_INLINE float exp2(float x) { return __builtin_exp2f(x); }
 MSL_INLINE float log(float x) { return __builtin_logf(x); }
 MSL_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
 MSL_INLINE float tanh(float x) { return __builtin_tanhf(x); }
+MSL_INLINE float sin(float x) { return __builtin_sinf(x); }
+MSL_INLINE float cos(float x) { return __builtin_cosf(x); }
+MSL_INLINE float atan(float x) { return __builtin_atanf(x); }
 }
 
 namespace fast {

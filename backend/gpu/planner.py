@@ -10,6 +10,7 @@ from metalrnn.backend.gpu.commands import add
 from metalrnn.backend.gpu.rnn import planner as rnn
 from metalrnn.backend.gpu.rnn import sizes, stack
 from metalrnn.backend.gpu.rnn.choice import Kernels
+from metalrnn.backend.gpu.scan import plan as plan_scan
 from metalrnn.backend.program import Builder
 from metalrnn.backend.protocol import (
     BackwardPass,
@@ -17,6 +18,7 @@ from metalrnn.backend.protocol import (
     ForwardPass,
     LayerGradients,
     LayerInputs,
+    Scan,
     State,
 )
 from metalrnn.backend.spec import LayerSpec, Weights
@@ -84,6 +86,9 @@ class GpuPlanner:
         dropout = dropout and dropout._replace(layer=dropout.layer + below)
         rnn.backward(builder, self._kernels, chosen, passes[below:], dropout)
         return chosen.layers
+
+    def scan(self, builder: Builder, scan: Scan) -> None:
+        plan_scan(builder, self._kernels.runtime, scan, self.copy)
 
     def dropout(
         self, builder: Builder, x: View, probability: float, seed: View, layer: int

@@ -90,6 +90,9 @@ MSL_INLINE float exp2(float x) { return exp2f(x); }
 MSL_INLINE float log(float x) { return logf(x); }
 MSL_INLINE float sqrt(float x) { return sqrtf(x); }
 MSL_INLINE float tanh(float x) { return tanhf(x); }
+MSL_INLINE float sin(float x) { return sinf(x); }
+MSL_INLINE float cos(float x) { return cosf(x); }
+MSL_INLINE float atan(float x) { return atanf(x); }
 }
 
 // The hardware's approximations. They meet Metal's bounds for fast math, and flush subnormals as

@@ -11,7 +11,7 @@ inline Band first_band(Product product) {
 }
 
 // Adds one part of the depth to each row's sums for a quad of columns.
-template <uint TYPE>
+template <uint TYPE, uint ROWS>
 inline void add_part(thread float4* sums, Product product, uint quad_at, uint part, uint parts) {
     // With the trips counted beforehand, the compiler can start several trips' loads at once.
     const uint pitch = product.matrix_pitch, trips = ceil_div(product.depth - part, parts);
@@ -24,31 +24,32 @@ inline void add_part(thread float4* sums, Product product, uint quad_at, uint pa
         const uint k = trip * parts + part, at = block_words(TYPE) * k * pitch + quad_at;
         const Block block = load_block<TYPE>(product.matrix + at, pitch);
 #pragma unroll
-        for (uint r = 0; r < MR_ROWS; r++) {
+        for (uint r = 0; r < ROWS; r++) {
             const uint row = min(r, product.rows - 1);
             sums[r] = add_block(sums[r], block, product.vectors[row * product.vector_pitch + k]);
         }
     }
 }
 
-// Fills `partial`, (MR_ROWS, parts, quads), and waits until the whole group has.
+// Fills `partial`, (ROWS, parts, quads), and waits until the whole group has.
+template <uint ROWS = MR_ROWS>
 inline void multiply_band(Product product, Band band, threadgroup float4* partial, uint tid) {
-    const uint quad_at = band.first + tid % band.quads, part = tid / band.quads;
-    if (quad_at < product.width && part < band.parts) {
-        float4 sums[MR_ROWS];
+    const uint quad_at = band.first + tid % band.quads, part = tid / band.quads, parts = band.parts;
+    if (quad_at < product.width && part < parts) {
+        float4 sums[ROWS];
 #pragma unroll
-        for (uint r = 0; r < MR_ROWS; r++) sums[r] = float4(0.0f);
+        for (uint r = 0; r < ROWS; r++) sums[r] = float4(0.0f);
         switch (product.type) {
-            case W_WIDE: add_part<W_WIDE>(sums, product, quad_at, part, band.parts); break;
-            case W_FLOAT16: add_part<W_FLOAT16>(sums, product, quad_at, part, band.parts); break;
-            case W_BFLOAT16: add_part<W_BFLOAT16>(sums, product, quad_at, part, band.parts); break;
+            case W_WIDE: add_part<W_WIDE, ROWS>(sums, product, quad_at, part, parts); break;
+            case W_FLOAT16: add_part<W_FLOAT16, ROWS>(sums, product, quad_at, part, parts); break;
+            case W_BFLOAT16: add_part<W_BFLOAT16, ROWS>(sums, product, quad_at, part, parts); break;
             default:
-                add_part<W_INT8>(sums, product, quad_at, part, band.parts);
+                add_part<W_INT8, ROWS>(sums, product, quad_at, part, parts);
 #pragma unroll
-                for (uint r = 0; r < MR_ROWS; r++) sums[r] *= product.scales[quad_at];
+                for (uint r = 0; r < ROWS; r++) sums[r] *= product.scales[quad_at];
         }
 #pragma unroll
-        for (uint r = 0; r < MR_ROWS; r++) partial[r * MR_THREADS + tid] = sums[r];
+        for (uint r = 0; r < ROWS; r++) partial[r * MR_THREADS + tid] = sums[r];
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 }

@@ -11,7 +11,7 @@ Span = tuple[int, int]
 
 
 @helper
-def _batch_row(job: Job, me: Worker, r: int) -> int:
+def batch_row(job: Job, me: Worker, r: int) -> int:
     return load(job.order + 8 * (me.first_rank + r * me.rank_step))
 
 
@@ -82,7 +82,7 @@ def _is_reset(job: Job, me: Worker, r: int, t: int) -> bool:
     if t < 0 or reset >= length(job, me, r):
         return False
     step = job.resets.address + reset * job.resets.plane
-    return load_byte(step + _batch_row(job, me, r) * job.resets.row) != 0
+    return load_byte(step + batch_row(job, me, r) * job.resets.row) != 0
 
 
 @helper
@@ -122,7 +122,7 @@ def read_rows(
     origin = array.address + index * array.plane + column * step
     run = 1 if job.lengths else end - r  # rows that are not sorted lie evenly
     while r < end:
-        source = (origin + _batch_row(job, me, r) * row, row, step)
+        source = (origin + batch_row(job, me, r) * row, row, step)
         call(job.routines.copy, out[0] + r * out[1], out[1], source, run, columns)
         r += run
 
@@ -145,7 +145,7 @@ def write_rows(
     origin = array.address + index * array.plane + column * job.itemsize
     run = 1 if job.lengths else end - r
     while r < end:
-        out = (origin + _batch_row(job, me, r) * row, row)
+        out = (origin + batch_row(job, me, r) * row, row)
         if source[0]:
             copy(job, out, (source[0] + r * source[1], source[1]), run, columns)
         else:
@@ -160,7 +160,7 @@ def add_rows(
     """As `read_rows`, but it adds to `out`, from an array whose elements lie side by side."""
     origin = array.address + start[0] * array.plane + start[1] * job.itemsize
     for r in range(rows):
-        source = origin + _batch_row(job, me, r) * array.row
+        source = origin + batch_row(job, me, r) * array.row
         call(job.routines.add, out[0] + r * out[1], 0, source, 0, 1, columns)
 
 

@@ -12,12 +12,12 @@ from metalrnn.refimpl.tuned.vector.code import Vector
 def sigmoid(x: Vector) -> Vector:
     """Exactly 0 where exp(-x) overflows: a tiny gate times a huge input would spoil a gradient."""
     overflow = 88.7 if x.code.itemsize == 4 else 709.7  # where `power` is infinity
-    power, fraction, slope = _exponential(_clamped(x, -overflow, 40), -1)
+    power, fraction, slope = exponential(clamped(x, -overflow, 40), -1)
     return 1 / (power * (fraction * slope + 1) + 1)
 
 
 def tanh(x: Vector) -> Vector:
-    power, fraction, slope = _exponential(_clamped(x, -20, 20), 2)  # past 20, it rounds to 1
+    power, fraction, slope = exponential(clamped(x, -20, 20), 2)  # past 20, it rounds to 1
     less_one = power * fraction * slope + (power - 1)  # exp(2x) - 1, without cancellation near 0
     return less_one / (less_one + 2)
 
@@ -27,12 +27,12 @@ def flushed(x: Vector) -> Vector:
     return x.replaced(abs(x).compare("<", 1e-30 if x.code.itemsize == 4 else 1e-280), 0)
 
 
-def _clamped(x: Vector, low: float, high: float) -> Vector:
+def clamped(x: Vector, low: float, high: float) -> Vector:
     x = x.replaced(x.compare(">", high), high)
     return x.replaced(x.compare("<", low), low)
 
 
-def _exponential(x: Vector, scale: float) -> tuple[Vector, Vector, Vector]:
+def exponential(x: Vector, scale: float) -> tuple[Vector, Vector, Vector]:
     """The parts of exp(scale * x) = power * (1 + fraction * slope). `power` is a power of two."""
     code, builder = x.code, x.code.builder
     mantissa, bias, degree = (23, 127, 4) if code.itemsize == 4 else (52, 1023, 10)

@@ -120,11 +120,11 @@ class Vector:
         name = f"llvm.fmuladd.{self.code.suffix}"
         return Vector(self.code, self.code.call(name, self.value.type, *operands))
 
-    def compare(self, relation: str, other: float) -> Any:
+    def compare(self, relation: str, other: "Vector | float") -> Any:
         """False in the lanes that hold NaN."""
         return self.code.builder.fcmp_ordered(relation, self.value, self._other(other))
 
-    def replaced(self, where: Any, other: float) -> "Vector":
+    def replaced(self, where: Any, other: "Vector | float") -> "Vector":
         return Vector(self.code, self.code.builder.select(where, self._other(other), self.value))
 
     def shuffled(self, other: "Vector", picks: Sequence[int]) -> "Vector":
@@ -134,15 +134,18 @@ class Vector:
 
 
 class Sum:
-    """A vector that a loop adds to, from zero. LLVM keeps it in a register."""
+    """A vector that a loop adds to. LLVM keeps it in a register."""
 
-    def __init__(self, code: "Code") -> None:
+    def __init__(self, code: "Code", start: float = 0) -> None:
         self._code = code
         self._slot = cgutils.alloca_once(code.builder, code.vector_type)
-        code.builder.store(code.constant(0).value, self._slot)
+        self.set(code.constant(start))
+
+    def set(self, total: Vector) -> None:
+        self._code.builder.store(total.value, self._slot)
 
     def add(self, term: Vector) -> None:
-        self._code.builder.store((self.total() + term).value, self._slot)
+        self.set(self.total() + term)
 
     def total(self) -> Vector:
         return Vector(self._code, self._code.builder.load(self._slot))
@@ -176,6 +179,10 @@ class Code:
         yield
         self._mask = None
 
+    def in_mask(self, vector: Vector, other: float) -> Vector:
+        """The vector in the lanes that loads and stores touch, and `other` in the rest."""
+        return vector if self._mask is None else self.constant(other).replaced(self._mask, vector)
+
     def whole_or_masked(self, count: Int) -> Iterator[None]:
         """Emit a `for` body twice, since masks are slow on most CPUs and rarely needed."""
         with self.builder.if_else(count.compare(">=", self.lanes)) as (whole, part):
@@ -192,6 +199,9 @@ class Code:
         rest = count - whole * self.lanes
         with self.when(rest.compare(">", 0)), self.masked(rest):
             yield whole * self.vector_bytes
+
+    def number(self, value: int) -> Int:
+        return Int(self.builder, WORD(value))
 
     def constant(self, value: float) -> Vector:
         return Vector(self, self.vector_type([float(value)] * self.lanes))

@@ -16,6 +16,7 @@ template <class T, int N> using vec = __vec<T, N>;
 #define __EACH(M, T) M(T) M(T##2) M(T##3) M(T##4)
 #define __MATH(T)                                                                     \
   T exp(T); T exp2(T); T log(T); T log2(T); T sqrt(T); T rsqrt(T); T tanh(T);         \
+  T sin(T); T cos(T); T atan(T);                                                      \
   T fabs(T); T abs(T); T floor(T); T ceil(T); T trunc(T); T rint(T); T round(T);      \
   T pow(T, T); T fmod(T, T); T divide(T, T); T copysign(T, T); T fma(T, T, T);        \
   T fmin(T, T); T fmax(T, T); T min(T, T); T max(T, T); T clamp(T, T, T);
