@@ -13,8 +13,10 @@ except ModuleNotFoundError as error:
 from metalrnn.torch import _flops  # noqa: F401  (it registers its formulas with torch)
 from metalrnn.torch._convert import convert, revert, reverted
 from metalrnn.torch._install import install, uninstall
+from metalrnn.torch._layer_norm_lstm import LayerNormLSTM
 from metalrnn.torch._modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from metalrnn.torch._report import Report, report
+from metalrnn.torch._scan.layer import Scan
 
 __all__ = [
     "GRU",
@@ -22,8 +24,10 @@ __all__ = [
     "RNN",
     "GRUCell",
     "LSTMCell",
+    "LayerNormLSTM",
     "RNNCell",
     "Report",
+    "Scan",
     "convert",
     "install",
     "report",

@@ -24,6 +24,7 @@ from metalrnn.backend.program import Mode, Program
 from metalrnn.backend.protocol import Device
 from metalrnn.backend.resources import locks
 from metalrnn.backend.spec import NetworkSpec
+from metalrnn.backend.traced.program import ScanSpec
 from metalrnn.torch import _internals
 from metalrnn.torch._storages import check_room, checked, hold
 
@@ -37,7 +38,7 @@ FLOATS: dict[torch.dtype, DType] = {
 class Pass(NamedTuple):
     """A signature without its layouts, and the outputs that the caller will see."""
 
-    network: NetworkSpec
+    network: NetworkSpec | ScanSpec
     mode: Mode
     axes: str
     dropout: float
@@ -160,6 +161,14 @@ def _on_host(tensor: Tensor) -> NDArray[Any]:
 
 def _new(view: View, dtype: torch.dtype, home: torch.device) -> Tensor:
     return torch.empty_strided(view.layout.shape, view.layout.strides, dtype=dtype, device=home)
+
+
+def check_float_type(device: Device, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS or FLOATS[dtype] not in device.dtypes:
+        raise TypeError(
+            f"device {device.name!r} does not compute in {dtype}: use torch.float32, "
+            f"or torch.float64 with backend='cpu'"
+        )
 
 
 def check_backend(backend: str | None) -> None:

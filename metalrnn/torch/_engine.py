@@ -39,11 +39,7 @@ class Engine:
         self.options, self._dtype, self._home = options, dtype, home
         self._binder = _binders.find(options.backend, home)
         self.device = self._binder.device
-        if dtype not in FLOATS or FLOATS[dtype] not in self.device.dtypes:
-            raise TypeError(
-                f"device {self.device.name!r} does not compute in {dtype}: use torch.float32, "
-                f"or torch.float64 with backend='cpu'"
-            )
+        _binders.check_float_type(self.device, dtype)
         # Torch takes NumPy's integers for sizes, and keeps them as they are.
         I, H, P, layers, directions = map(operator.index, options[1:6])
         cell, bias = cells.BY_NAME[options.cell], bool(options.bias)
@@ -146,6 +142,7 @@ class Engine:
 
 @functools.lru_cache(256)
 def _on_halves(work: Pass, half: WeightType) -> Pass:
+    assert isinstance(work.network, NetworkSpec)
     first = work.network.first._replace(matrix_type=half, other_type=half)
     return work._replace(network=work.network._replace(first=first))
 

@@ -37,6 +37,12 @@ _chip_name = _find("torch._C", "_mps_get_name")
 _profiler_enabled = _find("torch._C._autograd", "_profiler_enabled")
 _fake = _find("torch._subclasses.fake_tensor", "FakeTensor")
 _functional = _find("torch._subclasses.functional_tensor", "FunctionalTensor")
+_dispatch_mode = _find("torch.utils._python_dispatch", "TorchDispatchMode")
+_GLOBAL_HOOKS = [
+    _find("torch.nn.modules.module", f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+_SCHEMA = "_schema"  # an attribute of operators
 _CALL_FOR_KEY = "_op_dk"  # an attribute of operators
 _PARAMETERS, _WEIGHT_NAMES = "_parameters", "_flat_weights_names"  # attributes of modules
 
@@ -100,6 +106,38 @@ def torchs_own_kernel(operator: Any, arguments: Sequence[Any]) -> Any:
     if call and _key:
         return call(_key.CompositeImplicitAutograd, *arguments)
     return operator.decompose(*arguments)
+
+
+def dispatch_mode(handler: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> Any:
+    """A context in which `handler(operator, args, kwargs)` runs in the place of each operator.
+
+    This alone has no public way, so `Scan` needs it.
+    """
+    if _dispatch_mode is None:
+        raise NotImplementedError(
+            f"Scan needs TorchDispatchMode, which torch {torch.__version__} lacks"
+        )
+
+    class Mode(_dispatch_mode):  # type: ignore[misc, valid-type]
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # `Scan` sees to that, and torch's way imports the whole compiler
+
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(func, args, kwargs or {})
+
+    return Mode()
+
+
+def is_mutating(operator: Any) -> bool:
+    """Whether it writes to an argument."""
+    schema = getattr(operator, _SCHEMA, None)
+    return bool(schema.is_mutable) if schema else str(operator).endswith(("out", "_.default"))
+
+
+def has_global_hooks() -> bool:
+    """Whether every module has hooks. Otherwise only the check after a trace can notice them."""
+    return any(_GLOBAL_HOOKS)
 
 
 def without_lazy_zeros(grad: Tensor) -> Tensor | None:
