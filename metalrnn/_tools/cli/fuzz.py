@@ -35,6 +35,7 @@ def _positive(context: click.Context, option: click.Parameter, value: float | No
     help="Other modules instead: torch:cpu, torch:mps, torch:cuda, mlx:cpu, mlx:gpu, "
     "metalrnn.mlx:BACKEND or package.module:factory.",
 )
+@click.option("--cells", is_flag=True, help="Random cells in metalrnn.torch.Scan, on the device.")
 @click.option(
     "--seed", metavar="S", type=int, default=0, show_default=True, help="Fixes the cases."
 )
@@ -66,6 +67,7 @@ def _positive(context: click.Context, option: click.Parameter, value: float | No
 def command(
     device: str | None,
     target: str | None,
+    cells: bool,
     seed: int,
     cases: int | None,
     seconds: float | None,
@@ -81,13 +83,16 @@ def command(
     """
     if device is not None and target is not None:
         raise click.UsageError("give --device or --target, not both")
+    if cells and target is not None:
+        raise click.UsageError("--cells checks one of our devices: give --device, not --target")
     if cases is None and seconds is None:
         cases, seconds = _DEFAULT_CASES, _DEFAULT_SECONDS
     try:
         case = casefile.load(replay) if replay else None
         if case is None:
             _require_writable(out)
-        chosen = Target("auto" if device is None else device, target)
+        cells = any(call.kind == "cell" for call in case) if case else cells
+        chosen = Target("auto" if device is None else device, target, cells)
         with announcing_compiles(), Worker(chosen, timeout) as worker:
             if case:
                 status = _replay(worker, case)

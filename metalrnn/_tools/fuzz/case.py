@@ -139,7 +139,34 @@ class TensorProgram:
     prefer: tuple[str, ...] = ()
 
 
-Call: TypeAlias = Recurrent | Gates | TensorProgram
+@dataclass(frozen=True)
+class RandomCell:
+    """One call of `metalrnn.torch.Scan`, on a cell that is made of steps.
+
+    The cell's values are numbered: x, the state, the constants, and then each step's result. Any
+    number is valid, since it wraps round, and so is any width: see `cell_source.py`.
+    """
+
+    kind: Literal["cell"] = "cell"
+    steps: int = 1
+    batch: int = 1
+    x: tuple[int, ...] = (1,)  # these three are the widths of the tensors
+    state: tuple[int, ...] = (1,)
+    constants: tuple[int, ...] = ()
+    body: tuple[Statement, ...] = ()  # their `op` is a key of `cell_source.OPERATIONS`
+    new_state: tuple[int, ...] = ()  # a value for each part; any other takes the last value
+    output: str = ""  # a key of `cell_source.OUTPUTS`
+    dtype: str = "float32"
+    training: bool = False
+    reverse: bool = False
+    batch_first: bool = False
+    lengths: tuple[int, ...] | None = None  # x is NaN in the padding
+    resets: tuple[tuple[int, int], ...] | None = None
+    seed: int = 0
+    prefer: tuple[str, ...] = ()
+
+
+Call: TypeAlias = Recurrent | Gates | TensorProgram | RandomCell
 Case: TypeAlias = tuple[Call, ...]
 
 

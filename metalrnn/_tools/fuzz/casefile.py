@@ -7,12 +7,13 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from metalrnn._tools.fuzz import model, operations, schema
+from metalrnn._tools.fuzz import cell_source, model, operations, schema
 from metalrnn._tools.fuzz.case import (
     TORCH_MODES,
     Call,
     Case,
     Gates,
+    RandomCell,
     Recurrent,
     Statement,
     TensorProgram,
@@ -90,6 +91,29 @@ _read_step = schema.record(
     required=["op"],
 )
 _read_program = schema.record(_COMMON | {"steps": schema.list_of(_read_step, _MAX_STEPS)})
+_width = schema.integer(1, cell_source.MAX_WIDTH)
+_read_cell_step = schema.record(
+    {
+        "op": schema.one_of(*cell_source.OPERATIONS),
+        "inputs": schema.list_of(_count, 3),
+        "options": schema.record({"size": _width, "start": _count}),
+    },
+    required=["op"],
+)
+_read_cell = schema.record(
+    _COMMON
+    | {name: _FLOATS[name] for name in ("dtype", "seed")}
+    | dict.fromkeys(("steps", "batch"), schema.integer(1, 64))
+    | dict.fromkeys(("x", "state", "constants"), schema.list_of(_width, 8))
+    | dict.fromkeys(("training", "reverse", "batch_first"), schema.flag)
+    | {
+        "body": schema.list_of(_read_cell_step, 32),
+        "new_state": schema.list_of(_count, 8),
+        "output": schema.one_of(*cell_source.OUTPUTS),
+        "lengths": schema.optional(schema.list_of(_count)),
+        "resets": schema.optional(schema.list_of(_place)),
+    }
+)
 
 
 class CaseFileError(Exception):
@@ -103,6 +127,8 @@ def dumps(case: Case, note: str = "") -> str:
         stored = changed_fields(call)
         if isinstance(call, TensorProgram):
             stored["steps"] = [changed_fields(step) for step in call.steps]
+        elif isinstance(call, RandomCell):
+            stored["body"] = [changed_fields(step) for step in call.body]
         calls.append(json.dumps(stored).replace('{"op"', '\n    {"op"'))
     head = json.dumps({"format": FORMAT, "version": VERSION, "note": note})
     return head[:-1] + ', "calls": [\n  ' + ",\n  ".join(calls) + "\n]}\n"
@@ -168,6 +194,7 @@ def _call(value: Any, where: str) -> Call:
         **dict.fromkeys(CELLS, _recurrent),
         "gates": _gates,
         "program": _program,
+        "cell": _cell,
     }
     kind = value.get("kind") if isinstance(value, dict) else None
     return readers[schema.one_of(*readers)(kind, f"{where}.kind")](value, where)
@@ -190,8 +217,7 @@ def _recurrent(value: Any, where: str) -> Recurrent:
         "weight_dtype needs float32, and weights that it can hold": not call.weight_dtype
         or (call.dtype == "float32" and call.fits_narrow_types),
         "an inference call has no gradients": call.mode != "inference" or not call.gradients,
-        "lengths must be one for each row, from 0 to steps": lengths is None
-        or (len(lengths) == B and max(lengths, default=0) <= T),
+        **_lengths_rule(call),
         "resets and nan_at must be [step, row] within the sizes": all(
             t < T and b < B for t, b in places
         ),
@@ -203,9 +229,31 @@ def _recurrent(value: Any, where: str) -> Recurrent:
         )
         <= MAX_WEIGHTS,
     }
+    _enforce(rules, where)
+    return call
+
+
+def _lengths_rule(call: Recurrent | RandomCell) -> dict[str, bool]:
+    lengths = call.lengths
+    holds = lengths is None or (
+        len(lengths) == call.batch and max(lengths, default=0) <= call.steps
+    )
+    return {"lengths must be one for each row, from 0 to steps": holds}
+
+
+def _enforce(rules: dict[str, bool], where: str) -> None:
     for rule, holds in rules.items():
         if not holds:
             raise Invalid(f"{where}: {rule}")
+
+
+def _cell(value: Any, where: str) -> RandomCell:
+    stored = _read_cell(value, where)
+    call = RandomCell(**stored | {"body": tuple(Statement(**s) for s in stored.get("body", ()))})
+    are_inside = all(t < call.steps and b < call.batch for t, b in call.resets or ())
+    rules = {"x and state must each have a width": bool(call.x and call.state)}
+    rules["resets must be [step, row] within the sizes"] = are_inside
+    _enforce(rules | _lengths_rule(call), where)
     return call
 
 

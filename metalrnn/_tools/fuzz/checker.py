@@ -12,7 +12,7 @@ import numpy as np
 import metalrnn as mr
 from metalrnn import refimpl
 from metalrnn._tools.fuzz import arguments, arrays, compare
-from metalrnn._tools.fuzz.case import Call, Case, Gates, Recurrent, TensorProgram
+from metalrnn._tools.fuzz.case import Call, Case, Gates, RandomCell, Recurrent, TensorProgram
 from metalrnn._tools.fuzz.check_program import check_program
 from metalrnn._tools.fuzz.check_recurrent import RecurrentChecker
 from metalrnn._tools.fuzz.compare import Problem
@@ -79,6 +79,10 @@ class Checker:
         assert isinstance(self._target, DeviceTarget)
         if isinstance(call, TensorProgram):
             check_program(self._target.device, call)
+        elif isinstance(call, RandomCell):
+            from metalrnn._tools.fuzz.check_cell import check_cell  # it needs torch
+
+            check_cell(self._target.device, call)
         else:
             _check_gates(self._target.device, call)
         return None

@@ -12,6 +12,7 @@ from metalrnn._tools.fuzz import arguments
 from metalrnn._tools.fuzz.arrays import integers
 from metalrnn._tools.fuzz.case import TORCH_MODES, Case, Gates, Recurrent
 from metalrnn._tools.fuzz.cells import CELLS, OF_GATES
+from metalrnn._tools.fuzz.draw_cell import draw_cell
 from metalrnn._tools.fuzz.draw_program import draw_program
 from metalrnn._tools.fuzz.extremes import NETCDF_FILL, draw_exponent, draw_extreme, with_extreme
 from metalrnn._tools.fuzz.protocol import Abilities
@@ -95,6 +96,8 @@ _CHANGES = (None, "weight_seed", "weight_seed", "mode", "dropout", *_TRAITS)
 
 def cases(abilities: Abilities) -> st.SearchStrategy[Case]:
     """Cases of every kind that the target has."""
+    if abilities.kinds == ("cell",):
+        return st.composite(lambda draw: (draw_cell(Sampler(draw), abilities),))()
     families = [f for f in _FAMILIES if f in ("call", "epoch", "sequence", *abilities.kinds)]
     preferences = _Preferences(abilities.kernels)
     recurrents = _Recurrents(abilities, preferences)

@@ -28,6 +28,7 @@ class Target(NamedTuple):
 
     device: str = "auto"
     source: str | None = None  # "torch:DEVICE", one of `MLX_TARGETS` or "package.module:factory"
+    cells: bool = False  # whether the device gets random cells in `Scan`, and nothing else
 
 
 class Abilities(NamedTuple):

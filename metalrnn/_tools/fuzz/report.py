@@ -1,12 +1,12 @@
 """What `metalrnn fuzz` prints."""
 
-from metalrnn._tools.fuzz.case import Call, Gates, TensorProgram
+from metalrnn._tools.fuzz.case import Call, Gates, RandomCell, TensorProgram
 from metalrnn._tools.fuzz.casefile import changed_fields
 from metalrnn._tools.fuzz.cells import CELLS
 from metalrnn._tools.fuzz.runner import Finding, Summary
 
 _KINDS = {kind: cell.title for kind, cell in CELLS.items()}
-_KINDS |= {"gates": "gates", "program": "tensor programs"}
+_KINDS |= {"gates": "gates", "program": "tensor programs", "cell": "cells"}
 _SIZES = {"steps": "T", "batch": "B", "input_size": "I", "hidden_size": "H"}
 
 
@@ -52,6 +52,8 @@ def finding(found: Finding) -> str:
 def _describe(call: Call) -> str:
     if isinstance(call, TensorProgram):
         return "tensor program: " + ", ".join(step.op for step in call.steps)
+    if isinstance(call, RandomCell):
+        return f"cell, T={call.steps}, B={call.batch}: " + ", ".join(step.op for step in call.body)
     sizes = (
         [] if isinstance(call, Gates) else [f"{s}={getattr(call, n)}" for n, s in _SIZES.items()]
     )

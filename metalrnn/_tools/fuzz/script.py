@@ -7,7 +7,8 @@ from importlib import resources
 from typing import Any
 
 from metalrnn._tools.fuzz import arrays
-from metalrnn._tools.fuzz.case import Call, Gates, Recurrent, TensorProgram
+from metalrnn._tools.fuzz.case import Call, Gates, RandomCell, Recurrent, TensorProgram
+from metalrnn._tools.fuzz.cell_source import source
 from metalrnn._tools.fuzz.cells import CELLS
 from metalrnn._tools.fuzz.check_program import MISSING_CHECK
 from metalrnn._tools.fuzz.check_recurrent import ONE_MASK
@@ -45,6 +46,8 @@ def reproduction(
     finding: Finding, target: Target, abilities: Abilities, interface: Interface
 ) -> str:
     """It ends in the assertion that fails, unless the target raises, crashes or hangs first."""
+    if isinstance(last := finding.case[-1], RandomCell):
+        return _of_a_cell(last, finding.problem, abilities.device)
     module, _, name = (target.source or "").partition(":")
     if target.source is None:
         module, factory, device = "metalrnn as mr", "mr.{}", abilities.device
@@ -71,6 +74,21 @@ def reproduction(
     return "\n".join([*dict.fromkeys([*imports, f"import {module}"]), "", body])
 
 
+def _of_a_cell(call: RandomCell, problem: Problem, device: str | None) -> str:
+    setup, *parts = source(call)
+    lines = "\n".join(parts).splitlines()
+    if problem.kind == "wrong":
+        lines.append(f"got = results[{problem.output!r}].detach().cpu().numpy()")
+        lines.append(f"assert {problem.claim.format(got='got')}")
+    imports = [*_IMPORTS.values(), "import metalrnn.torch as mt", "import torch.nn.functional as F"]
+    home = "cuda" if device == "cuda" else "cpu"
+    settings = f"dtype, home, backend = torch.{call.dtype}, {home!r}, {device!r}"
+    one_thread = "torch.autograd.set_multithreading_enabled(False)"
+    block = f"with {Source('preferring')(*call.prefer)}, {one_thread}:"
+    start = [*imports, "", _without_annotations(arrays.uniform), settings, setup, block]
+    return "\n".join([*start, *(f"    {line}" for line in lines), ""])
+
+
 def _case(finding: Finding, writer: ArrayWriter, device: str | None) -> Iterator[str]:
     """In the order of `Checker`: a late backward pass follows the next call's forward pass."""
     case, problem = finding.case, finding.problem
@@ -82,6 +100,7 @@ def _case(finding: Finding, writer: ArrayWriter, device: str | None) -> Iterator
         elif isinstance(call, Gates):
             lines = gates_lines(call, device)
         else:
+            assert isinstance(call, Recurrent)
             is_late = call.late_backward and device is not None and index + 1 < len(case)
             lines = writer.lines(call, f"_{index + 1}" if is_late else "")
         if problem.kind == "wrong" and index == problem.call:
@@ -117,8 +136,8 @@ def _with_assertion(lines: Lines, problem: Problem, call: Call, writer: ArrayWri
 
 def _torch_modes_source() -> str:
     """The file less its docstring. It is read, since importing it would load torch here."""
-    source = (resources.files(__package__) / "torch_modes.py").read_text(encoding="utf-8")
-    return source.split('"""', 2)[2].lstrip()
+    text = (resources.files(__package__) / "torch_modes.py").read_text(encoding="utf-8")
+    return text.split('"""', 2)[2].lstrip()
 
 
 def _without_annotations(function: Any) -> str:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from metalrnn._tools.fuzz.case import Call, Case, Recurrent, TensorProgram
+from metalrnn._tools.fuzz.case import Call, Case, Recurrent
 from metalrnn._tools.fuzz.casefile import MAX_CALLS
 from metalrnn._tools.fuzz.compare import Problem
 from metalrnn._tools.fuzz.runner import Finding
@@ -22,8 +22,8 @@ def shrink(worker: Worker, seed: int, finding: Finding) -> Finding:
     if finding.problem.kind == "hang":
         worker.timeout = min(timeout, _HANG_SECONDS)
     small = finding.case
-    # Hypothesis needs hundreds of attempts: too slow for crashes, hangs and tensor programs.
-    if finding.problem.kind in ("wrong", "error") and not isinstance(small[0], TensorProgram):
+    # Hypothesis needs hundreds of attempts: too slow for crashes, hangs, programs and cells.
+    if finding.problem.kind in ("wrong", "error") and small[0].kind not in ("program", "cell"):
         small = stream.shrink(finding.number, trials.fails, _ATTEMPTS)
     trials.extend()
     small = _tidy(small, trials.fails)

@@ -2,14 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from metalrnn._tools.fuzz import casefile, model, shapes
-from metalrnn._tools.fuzz.case import Call, Case, Gates, Recurrent, Statement, TensorProgram
+from metalrnn._tools.fuzz.case import (
+    Call,
+    Case,
+    Gates,
+    RandomCell,
+    Recurrent,
+    Statement,
+    TensorProgram,
+)
 from metalrnn._tools.fuzz.schema import Invalid
 
 _AXES = ("steps", "batch", "input_size", "hidden_size")
 _SMALL_SIZES = (1, 2, 3, 4)
+
+_WithSteps = TypeVar("_WithSteps", Recurrent, RandomCell)
 
 
 def simpler_cases(case: Case) -> Iterator[Case]:
@@ -33,7 +43,10 @@ def _simpler_calls(call: Call) -> Iterator[Call]:
     if isinstance(call, Recurrent):
         yield from _smaller_recurrents(call)
     yield replace(call, prefer=())
-    yield from _simpler_programs(call) if isinstance(call, TensorProgram) else _plainer(call)
+    if isinstance(call, RandomCell):
+        yield from _simpler_cells(call)
+    else:
+        yield from _simpler_programs(call) if isinstance(call, TensorProgram) else _plainer(call)
     for name in call.prefer:
         yield replace(call, prefer=tuple(other for other in call.prefer if other != name))
 
@@ -55,10 +68,15 @@ def _smaller_recurrents(call: Recurrent) -> Iterator[Recurrent]:
 
 def _cut(call: Recurrent, sizes: dict[str, Any]) -> Recurrent:
     call = replace(call, **sizes)
-    T, B = call.steps, call.batch
+    call = replace(call, proj_size=min(call.proj_size, call.hidden_size - 1))
+    return _fewer_tokens(call, call.steps, call.batch)
+
+
+def _fewer_tokens(call: _WithSteps, T: int, B: int) -> _WithSteps:
     return replace(
         call,
-        proj_size=min(call.proj_size, call.hidden_size - 1),
+        steps=T,
+        batch=B,
         lengths=call.lengths and tuple(min(length, T) for length in call.lengths[:B]),
         resets=call.resets and tuple((t, b) for t, b in call.resets if t < T and b < B),
     )
@@ -77,6 +95,33 @@ def _plainer(call: Recurrent | Gates) -> Iterator[Call]:
         yield replace(call, outliers={k: (0, value) for k, (_, value) in call.outliers.items()})
     for name in call.scales:
         yield replace(call, scales={k: v for k, v in call.scales.items() if k != name})
+
+
+def _simpler_cells(call: RandomCell) -> Iterator[RandomCell]:
+    first = len(call.x + call.state + call.constants)  # the number of the first step's result
+    for index in reversed(range(len(call.body))):
+        yield replace(call, body=call.body[index : index + 1], new_state=())
+    for index in reversed(range(len(call.body))):
+        for source in dict.fromkeys(call.body[index].inputs or [0]):
+            # The results are one more step, so that they are renumbered too.
+            steps = *[Statement("")] * first, *call.body, Statement("", call.new_state)
+            *body, results = _without(steps, first + index, source)[first:]
+            yield replace(call, body=tuple(body), new_state=results.inputs)
+    for name in ("lengths", "resets", "reverse", "batch_first", "output", "training", "dtype"):
+        yield replace(call, **{name: getattr(RandomCell, name)})
+    yield replace(call, constants=())
+    yield replace(call, state=call.state[:1])
+    for most in (*_SMALL_SIZES, 8, 17, 65):
+        x, state, constants = (
+            tuple(min(width, most) for width in own) for own in (call.x, call.state, call.constants)
+        )
+        steps = tuple(
+            replace(step, options={name: min(n, most) for name, n in step.options.items()})
+            for step in call.body
+        )
+        yield replace(call, x=x, state=state, constants=constants, body=steps)
+        yield _fewer_tokens(call, min(call.steps, most), call.batch)
+        yield _fewer_tokens(call, call.steps, min(call.batch, most))
 
 
 def _simpler_programs(program: TensorProgram) -> Iterator[TensorProgram]:

@@ -30,7 +30,7 @@ TORCH_DEVICES = ("cpu", "cuda", "mps")
 class DeviceTarget:
     """metalrnn on one device."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, random_cells: bool = False) -> None:
         device = registry.get(name)
         self.device = device.name
         self.abilities = Abilities(
@@ -40,6 +40,9 @@ class DeviceTarget:
             tuple(sorted(device.kernels())),
             device.name,
         )
+        if random_cells:  # each has kernels of its own
+            importlib.import_module("metalrnn.torch")
+            self.abilities = self.abilities._replace(kinds=("cell",), kernels=())
 
     def module(self, call: Recurrent) -> TargetModule:
         make = getattr(mr, call.cell.class_name)
@@ -81,7 +84,7 @@ class FactoryTarget:
 
 def open_target(target: Target) -> DeviceTarget | FactoryTarget:
     if target.source is None:
-        return DeviceTarget(target.device)
+        return DeviceTarget(target.device, target.cells)
     module, _, attribute = target.source.partition(":")
     if module == "torch" and attribute in TORCH_DEVICES:
         from metalrnn._tools.fuzz.torch_module import torch_factories
