@@ -1,0 +1,1 @@
+from tests.pytorch.conftest import mps, seeded  # noqa: F401  (fixtures)

@@ -1,0 +1,92 @@
+"""Every route of the time loop, the generated Metal, and the fuzzer's random cells."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import metalrnn as mr
+import metalrnn.torch as mt
+from metalrnn._tools.fuzz import casefile, shrink
+from metalrnn._tools.fuzz.case import RandomCell, Statement
+from metalrnn._tools.fuzz.checker import Checker
+from metalrnn._tools.fuzz.protocol import USUAL_INTERFACE, Target
+from metalrnn._tools.fuzz.runner import Finding
+from metalrnn._tools.fuzz.script import reproduction
+from metalrnn._tools.fuzz.stream import Stream
+from metalrnn.backend.cpu.scan_layout import KERNELS
+from metalrnn.backend.gpu import scan
+from metalrnn.backend.preference import SHORT_LAUNCHES, preferring
+from metalrnn.torch._scan import elementwise, layer, traces
+from tests.scan import published, test_operations
+from tests.scan.support import compare, ragged
+from tests.shaders.msl_lint import lint
+
+
+class Wide(nn.Module):
+    """Two products in one round and a third after them, at sizes that fill no tile."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(37, width), nn.Linear(6, width), nn.Linear(width, 37)
+        self.norm = published.norm(width)
+
+    def forward(self, x, state):
+        inner = self.norm(self.a(state[0]) + self.b(state[1] * 0.5)).tanh()
+        return self.c(inner).tanh() + x, inner[:, 1:7] * inner.amax(1, keepdim=True)
+
+
+@pytest.mark.parametrize("route", range(3))
+def test_each_route(device, route, spoiled_scratch):
+    name = [*KERNELS.values()][route] if device == "cpu" else scan.ROUTES[route]
+    arguments = Wide(1030), torch.randn(4, 6, 37), (torch.randn(6, 37), torch.randn(6, 6))
+    with preferring(name, SHORT_LAUNCHES), mr.profile() as profile:
+        compare(*arguments, device=device, reverse=route == 1, **ragged(4, 6))
+    launches = sum(n for (_, kernel), n in profile.kernels.items() if kernel.startswith("scan"))
+    assert profile.kernels["cpu", name] == 2 if device == "cpu" else launches > 2
+    assert (launches > 2 * 4 * 4) == (name == scan.SPREAD)
+
+
+def test_more_reductions_in_a_stage_than_fit_together(device):
+    def cell(x, h):
+        return torch.cat([part - part.mean(1, keepdim=True) for part in (h + x).split(2, 1)], 1)
+
+    compare(cell, torch.randn(3, 2, 38), torch.randn(2, 38), device=device)
+
+
+@pytest.mark.parametrize("can_spread", [False, True])
+def test_the_generated_metal_passes_the_lint(can_spread):
+    functions = [*test_operations.SMOOTH, *test_operations.KINKED, lambda h: h.clamp(max=torch.inf)]
+    output = (lambda s: tuple(f(s[1]) for f in functions)) if can_spread else None
+    own = mt.Scan(Wide(9), output=output)
+    with torch.set_grad_enabled(not can_spread):
+        own(torch.randn(2, 3, 37), (torch.randn(3, 37), torch.randn(3, 6)))
+    assert lint(scan.shader(layer._latest[own].cell, can_spread).source()) == []
+
+
+def test_random_cells_are_clean(device):
+    checker = Checker(Target(device, cells=True))
+    stream = Stream(checker.abilities, seed=0)
+    for number in range(12 if device == "cpu" else 4):
+        assert casefile.loads(casefile.dumps(stream[number])) == stream[number]
+        assert checker.run(stream[number]).problem is None
+
+
+def test_the_fuzzer_finds_a_wrong_gradient_shrinks_its_cell_and_writes_a_script(monkeypatch):
+    steps = [("linear", (1,), {"size": 5}), ("tanh", (2,), {}), ("add", (3, 0), {})]
+    call = RandomCell(steps=3, batch=2, x=(5,), state=(5,), training=True, lengths=(3, 1))
+    call = replace(call, body=tuple(Statement(*step) for step in steps))
+    # Too small for the check after a trace.
+    monkeypatch.setitem(elementwise.RULES, "tanh", lambda x: x.apply("tanh") + (x - x.stop()) / 500)
+    monkeypatch.setattr(traces, "_cache", traces.OrderedDict())
+    checker = Checker(Target("cpu", cells=True))
+    small = shrink._tidy((call,), lambda case: checker.run(case).problem is not None)
+    assert [step.op for step in small[0].body] == ["tanh"] and small[0].steps == small[0].batch == 1
+
+    finding = Finding(small, checker.run(small).problem)
+    script = reproduction(finding, Target("cpu"), checker.abilities, USUAL_INTERFACE)
+    with pytest.raises(AssertionError):
+        exec(script, {"__name__": "script"})
+    monkeypatch.undo()
+    exec(script, {"__name__": "script"})
