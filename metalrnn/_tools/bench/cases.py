@@ -78,6 +78,7 @@ RECOMPUTED = (TENFOLD[0], FORECAST, LONG, LM, TAGGER, PACKED)
 ONE_ROW = tuple(Case(f"row{H}", 128, 1, 128, H) for H in (384, 512, 768, 1024))
 NARROW = (*ONE_ROW, SPEAKER, TTS)
 STACKS = (SPEAKER, LM, Case("deep", 1000, 4, 32, 64, layers=4))
+TRACED = (FORECAST, Case("medium", 128, 16, 128, 128), Case("large", 64, 16, 256, 512))
 UNEVEN = Case("uneven", 2000, 128, 16, 128, shortest=20, one_long_row=True)
 EVEN = Case("even", 20, 227, 16, 128)  # a dense batch of as many tokens
 CLASSIFIER = Case("classifier", 48, 32, 32, 64, directions=2)

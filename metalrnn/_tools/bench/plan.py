@@ -151,6 +151,17 @@ def mlx_cases(device: str) -> tuple[Case, ...]:
     )
 
 
+def _scan_ratios(device: str) -> tuple[Ratio, Ratio]:
+    """A layer-norm LSTM against its loop, and a traced LSTM against the hand-written one."""
+    is_cuda = device == "cuda"
+    ours, theirs = (("cuda",),) * 2 if is_cuda else (MODULE.processes, _TORCHES)
+    fused = Library("mt layer norm", "with_scan:layer_norm_lstm", ours, ("torch",))
+    loop = Library("torch layer norm", "with_scan:layer_norm_loop", theirs, ("torch",))
+    traced = Library("mt.Scan", "with_scan:traced_lstm", ours, ("torch",))
+    by_hand = CUDA_MODULE if is_cuda else MODULE
+    return Ratio("loop / fused", fused, (loop,)), Ratio("mt / mt.Scan", traced, (by_hand,))
+
+
 COMPARISONS = (
     *(Comparison("shapes", "cpu", task, "LSTM", cases.CPU_CASES, _ON_CPU[task]) for task in TASKS),
     *(Comparison("shapes", "cuda", task, "LSTM", cases.GPU_CASES, _CUDA) for task in TASKS),
@@ -196,6 +207,13 @@ COMPARISONS = (
         for device in ("cpu", *METALS)
         for task in TASKS
     ),
+    *(
+        Comparison("scan", device, "training", subject, cases.TRACED, (ratio,))
+        for device in ("cpu", "cuda", *METALS)
+        for subject, ratio in zip(
+            ("Layer-norm LSTM", "Traced LSTM"), _scan_ratios(device), strict=True
+        )
+    ),
     Comparison("models", "cpu", "inference", "One step", (cases.STREAM,), _CELLS),
     Comparison("models", "cpu", "training", "Classifier", (cases.CLASSIFIER,), _CLASSIFIERS),
     *(Comparison("models", "cpu", task, "Rollout", (cases.ROLLOUT,), _ROLLOUTS) for task in TASKS),
@@ -215,6 +233,7 @@ SUITES = {
     "stacks": ("cuda", *METALS),
     "tiles": METALS,  # CUDA only imitates the matrix instructions
     "mlx": ("cpu", *METALS),
+    "scan": ("cpu", "cuda", *METALS),
     "sizes": ("cpu",),
     "cells": ("cpu",),
     "models": ("cpu",),

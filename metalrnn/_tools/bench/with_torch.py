@@ -29,6 +29,18 @@ def our_module_recomputing(case: Case, device: str, training: bool) -> PreparedC
     return _finished(prepared, device, training)
 
 
+def with_forward(
+    case: Case,
+    device: str,
+    training: bool,
+    prepare: Callable[[nn.Module], nn.Module],
+    forward: Forward,
+) -> PreparedCall:
+    """`prepare` is given torch's module for the case, and gives the one that `forward` runs."""
+    prepared = _recurrent(case, device, training, False, forward, prepare=prepare)
+    return _finished(prepared, device, training)
+
+
 def module_in_int8(case: Case, device: str, training: bool) -> PreparedCall:
     """Dynamic quantisation, which rounds the activations to eight bits as well."""
     given, quantise = data(case), torch.ao.quantization.quantize_dynamic
@@ -143,6 +155,7 @@ def _recurrent(
     ours: bool,
     forward: Forward = nn.Module.__call__,
     recompute: bool = False,
+    prepare: Callable[[nn.Module], nn.Module] = lambda rnn: rnn,
 ) -> PreparedCall:
     given, lengths, place = data(case), case.lengths(), _PLACES[device]
 
@@ -158,7 +171,7 @@ def _recurrent(
             return values
         return pad_packed_sequence(PackedSequence(values, x.batch_sizes))[0]
 
-    rnn = _network(case).to(place).train(training)
+    rnn = prepare(_network(case)).to(place).train(training)
     rnn = _converted(rnn, recompute) if ours else rnn
     x, grad_y = sequence(given.x), rows(sequence(given.grad_y))
     states = tuple(torch.from_numpy(array).to(place) for array in given.state)
