@@ -32,7 +32,9 @@ def errors(audio: vad.Signal) -> dict[str, np.ndarray]:
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         want, _ = model(vad.to_frames(audio))
         hook.remove()
-        layers |= {"torch int8": _torchs(lstm), "ONNX Runtime int8": _onnx_runtimes(lstm, seen[0])}
+        layers["torch int8"] = _torchs(lstm)
+        for bits in 8, 7:
+            layers[f"ONNX Runtime int8, {bits} bits"] = _onnx_runtimes(lstm, seen[0], bits)
         heads = {name: model.final_conv(layer(seen[0]).relu().mT) for name, layer in layers.items()}
     return {name: (head.sigmoid().flatten() - want).abs().numpy() for name, head in heads.items()}
 
@@ -47,10 +49,11 @@ def _torchs(lstm: nn.LSTM) -> Layer:
     return lambda x: layer(x)[0]
 
 
-def _onnx_runtimes(lstm: nn.LSTM, example: Tensor) -> Layer:
+def _onnx_runtimes(lstm: nn.LSTM, example: Tensor, bits: int) -> Layer:
     file = io.BytesIO()
     torch.onnx.export(lstm, (example,), file, input_names=["x"], dynamo=False)  # type: ignore[arg-type]
-    session = onnxruntime.InferenceSession(quantised(onnx.load_from_string(file.getvalue())))
+    model = quantised(onnx.load_from_string(file.getvalue()), seven_bits=bits == 7)
+    session = onnxruntime.InferenceSession(model)
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
@@ -59,7 +62,7 @@ def _onnx_runtimes(lstm: nn.LSTM, example: Tensor) -> Layer:
 def main(wav: Path) -> None:
     for name, error in errors(vad.read_audio(wav)).items():
         click.echo(
-            f"{name:18} largest {error.max():.2g}, mean {error.mean():.2g}, {len(error)} frames"
+            f"{name:26} largest {error.max():.2g}, mean {error.mean():.2g}, {len(error)} frames"
         )
 
 

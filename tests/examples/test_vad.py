@@ -40,7 +40,7 @@ def test_probabilities_match_the_makers_model(device, chunk):
 
 def test_int8_weights_move_the_probabilities_less_than_the_peers_do():
     largest = {name: error.max() for name, error in rounding.errors(voice(16000)).items()}
-    peers = min(largest["torch int8"], largest["ONNX Runtime int8"])
+    peers = min(error for name, error in largest.items() if not name.startswith("metalrnn"))
     assert 0 < largest["metalrnn float16"] < 1e-3 and largest["metalrnn int8"] < peers < 1
 
 

@@ -41,13 +41,14 @@ def recurrent(case: Case, device: str, training: bool, int8: bool = False) -> Pr
 in_int8 = functools.partial(recurrent, int8=True)
 
 
-def quantised(model: onnx.ModelProto) -> bytes:
+def quantised(model: onnx.ModelProto, seven_bits: bool = True) -> bytes:
+    """With weights of eight bits, its sums saturate on an x86 that lacks VNNI. Both are as fast."""
     from onnxruntime.quantization import quantize_dynamic
 
     logging.disable(logging.WARNING)  # its advice on preparing a model is for other operators
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        quantize_dynamic(model, path)
+        quantize_dynamic(model, path, reduce_range=seven_bits)
         return path.read_bytes()
 
 

@@ -72,6 +72,19 @@ def test_peers_compute_the_case(case):
         check(Workload(library, case, "cpu", True))
 
 
+@pytest.mark.parametrize(
+    "library", [plan.FLOAT16, plan.INT8, plan.TORCH_INT8, plan.ORT_INT8], ids=lambda lib: lib.name
+)
+def test_rounded_weights_stay_close_enough_to_be_timed(library):
+    case = cases.TTS._replace(T=6)
+    got = runner.prepare(Workload(library, case, "cpu", False))
+    runner.forget()
+    error = max(
+        np.abs(got[name] - want.flatten()).max() for name, want in reference(case, False).items()
+    )
+    assert 2e-5 < error < library.tolerance
+
+
 @pytest.mark.parametrize("change", [{"cell": "gru"}, {"proj_size": 4}, {"dtype": "float64"}])
 def test_other_cells_compute_the_case(change):
     for library in (plan.TORCH, plan.MODULE):
