@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from metalrnn.backend.arrays import DType
 
-_INT8_LARGEST = 1e30  # kernels enlarge a scale by 2**24, which must not overflow
+# Kernels enlarge a scale by 2**24, which must not overflow. No weight is rounded up past this one.
+_INT8_LARGEST = 127 * 2.0**93
 _SMALLEST_SCALE = 2.0**-100
 _SCALE_BITS = 16  # so that a scale times a whole number up to 127 is exact in float32
 

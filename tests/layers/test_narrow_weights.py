@@ -149,6 +149,19 @@ def test_a_weight_that_does_not_fit_is_refused_by_name(weight_dtype, value):
     assert_same_bits(module.state_dict(), before)
 
 
+@each_type
+def test_the_largest_weight_that_is_taken_is_taken_again_once_rounded(weight_dtype):
+    module, taken, refused = mr.RNN(1, 1, bias=False, weight_dtype=weight_dtype), 1.0, 1e38
+    while refused > taken * (1 + 1e-7):
+        value = (taken * refused) ** 0.5
+        try:
+            module.load_state_dict({"weight_ih_l0": [[value]], "weight_hh_l0": [[1.0]]})
+            taken = value
+        except ValueError:
+            refused = value
+    assert_same_bits(copy.copy(module).state_dict(), module.state_dict())
+
+
 @pytest.mark.parametrize("kind", [mr.LSTM, mr.GRU])
 def test_training_is_refused(kind):
     with pytest.raises(ValueError, match=r"forward\(\) needs weight_dtype=None, got .*'int8'"):
