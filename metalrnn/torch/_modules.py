@@ -88,8 +88,7 @@ class Layers(Recurrent, nn.RNNBase):
         self,
         input: Tensor | PackedSequence,
         hx: Any = None,
-        *,
-        lengths: Any = None,
+        lengths: Any = None,  # not keyword-only: an ONNX exporter passes the defaults by position
         resets: Any = None,
     ) -> Any:
         """The output and the final state, as torch.nn's module gives them.

@@ -74,6 +74,14 @@ def test_every_layer_and_cell(dynamo, tmp_path):
 
 
 @both_exporters
+def test_a_layer_may_be_the_whole_model(dynamo, tmp_path):
+    layer, x, path = mt.GRU(I, H, recompute=True).eval(), torch.randn(T, B, I), tmp_path / "m.onnx"
+    torch.onnx.export(layer, (x,), path, input_names=["x"], dynamo=dynamo)
+    got = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_tensors_close(list(map(torch.from_numpy, got)), layer(x))
+
+
+@both_exporters
 def test_lengths_become_sequence_lens(dynamo, tmp_path):
     gru = mt.GRU(I, H, 2, bidirectional=True)
     model = Model(lambda gru, x, h, lengths: gru(x, h, lengths=lengths), gru)
