@@ -34,11 +34,7 @@ def main(
 
     ONLY keeps those of a file, a line or a place, such as lstm.h, lstm.h:12 or lstm.h:12:30.
     """
-    mutants = [
-        mutant
-        for mutant in mutations.in_order(seed)
-        if not only or any(f"{mutant.name}:".startswith(f"{place}:") for place in only)
-    ]
+    mutants = [m for m in mutations.in_order(seed) if not only or any(map(m.is_at, only))]
     if not mutants:
         raise click.UsageError(f"there is no mutant at {', '.join(only)}")
     verdicts = []

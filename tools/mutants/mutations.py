@@ -44,6 +44,10 @@ class Mutant(NamedTuple):
     def name(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
 
+    def is_at(self, place: str) -> bool:
+        """The place is a file, with or without its folder, and perhaps a line and a column."""
+        return f"/{place}:" in f"/{self.name}:"
+
     def source(self) -> str:
         lines = shaders.read(self.file).splitlines()
         lines[self.line - 1] = self.text

@@ -40,3 +40,9 @@ def test_only_a_fault_that_compiles_is_a_kill(replacement, limit, result):
     text = lines[index].replace("n < p.size", replacement)
     mutant = Mutant("tensors/dropout.metal", index + 1, 1, "bound dropped", text)
     assert trial.judge(mutant, trial.Survey(0, []), limit).result == result
+
+
+def test_a_file_is_picked_with_or_without_its_folder():
+    mutant = mutations.Mutant("products/gemm.h", 12, 30, "", "")
+    assert all(map(mutant.is_at, ["gemm.h", "products/gemm.h:12", "gemm.h:12:30"]))
+    assert not any(map(mutant.is_at, ["m.h", "gemm.h:1", "cells/gemm.h"]))
