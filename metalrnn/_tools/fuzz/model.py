@@ -160,7 +160,9 @@ def _is_extreme(data: Array) -> Any:
 
 def _in_range(indices: Array, size: int) -> Array:
     """Refuse indices out of range. NumPy does so only if the result has elements."""
-    indices = indices.astype(np.int64, casting="same_kind")
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, got dtype {indices.dtype}")
+    indices = indices.astype(np.int64)
     if ((indices < -size) | (indices >= size)).any():
         raise Refusal(IndexError)
     return indices

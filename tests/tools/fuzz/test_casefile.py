@@ -106,6 +106,13 @@ DAMAGED = {
     ),
     "code": (with_steps({"op": "__import__"}), r"steps\[0\].op must be one of"),
     "later input": (with_steps({"op": "copy", "inputs": [1]}), r"steps\[0\] cannot be run"),
+    "booleans as indices": (
+        with_steps(
+            {"op": "array", "options": {"shape": [2], "dtype": "bool"}},
+            {"op": "take", "inputs": [0, 0], "options": {"axis": 0}},
+        ),
+        r"steps\[1\] cannot be run: indices must be integers",
+    ),
     "view past its storage": (
         with_steps(
             array(4),
