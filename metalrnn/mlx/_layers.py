@@ -6,7 +6,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from metalrnn import _checks
 from metalrnn._layers.conventions import CONVENTIONS
+from metalrnn._layers.module import MAX_SIZE
 from metalrnn.backend import cells
 from metalrnn.backend.cell import Cell
 from metalrnn.mlx import _equations, _functions
@@ -35,7 +37,7 @@ class LSTM(Fused, nn.LSTM):  # type: ignore[misc]
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, *, backend: str | None = None
     ) -> None:
-        check_backend(backend)
+        _check_construction(input_size, hidden_size, bias, backend)
         super().__init__(input_size, hidden_size, bias)
         self.backend = backend
 
@@ -74,7 +76,7 @@ class GRU(_OneState, nn.GRU):  # type: ignore[misc]
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, *, backend: str | None = None
     ) -> None:
-        check_backend(backend)
+        _check_construction(input_size, hidden_size, bias, backend)
         super().__init__(input_size, hidden_size, bias)
         self.backend = backend
 
@@ -95,7 +97,7 @@ class RNN(_OneState, nn.RNN):  # type: ignore[misc]
         *,
         backend: str | None = None,
     ) -> None:
-        check_backend(backend)
+        _check_construction(input_size, hidden_size, bias, backend)
         super().__init__(input_size, hidden_size, bias, nonlinearity)
         self.backend = backend
         _own_step(self, backend)
@@ -165,6 +167,13 @@ def cell_of(layer: nn.Module) -> Cell | None:
     if isinstance(layer, nn.RNN):
         return next((cell for f, cell in _RNN_CELLS if layer.nonlinearity is f), None)
     return cells.LSTM if isinstance(layer, nn.LSTM) else cells.GRU
+
+
+def _check_construction(input_size: Any, hidden_size: Any, bias: Any, backend: Any) -> None:
+    _checks.integer("input_size", input_size, 1, MAX_SIZE)
+    _checks.integer("hidden_size", hidden_size, 1, MAX_SIZE)
+    _checks.flag("bias", bias)  # in torch the third argument is the number of layers
+    check_backend(backend)
 
 
 def _own_step(layer: nn.Module, backend: str | None) -> _equations.Step | None:
