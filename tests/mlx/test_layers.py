@@ -97,6 +97,12 @@ def test_lengths_resets_and_reverse(backend, kind, reverse):
     assert_trees_close(with_gradients(ours, arguments, partial(ours, **options)), want)
 
 
+def test_an_empty_batch_with_every_option(backend):
+    (theirs, ours), arguments = twins("lstm", backend), random_arguments("lstm", (0,))
+    call = partial(ours, lengths=[], resets=np.zeros((0, T), bool), reverse=True)
+    assert_trees_close(with_gradients(ours, arguments, call), with_gradients(theirs, arguments))
+
+
 def test_reverse_with_resets_alone(backend):
     theirs, ours = twins("gru", backend)
     arguments, resets = random_arguments("gru"), ragged()["resets"]

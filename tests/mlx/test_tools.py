@@ -46,6 +46,19 @@ def test_the_fuzzer_finds_nothing_on_a_gpu_and_asks_for_every_kernel(gpu_backend
         assert outcome.problem is None and (outcome.kernels or not call.steps * call.batch)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        Recurrent("lstm", batch=0, lengths=()),
+        Recurrent("rnn_tanh", bidirectional=True, seed=1, weight_dtype="float16"),
+    ],
+    ids=["no rows", "half-precision gradients"],
+)
+def test_the_fuzzers_own_stacking_makes_no_finding(call):
+    case = (replace(call, mode="training", gradients=("grad_y", "grad_h")),)
+    assert InProcess("metalrnn.mlx:cpu").run(case).problem is None
+
+
 def test_a_fault_in_mlxs_layer_is_found_and_its_script_fails_until_it_is_mended(monkeypatch):
     target, call = InProcess("mlx:cpu"), nn.GRU.__call__
     case = (Recurrent("gru", 3, 2, 4, 5, state=True, mode="training", gradients=("grad_y",)),)

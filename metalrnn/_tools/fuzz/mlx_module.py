@@ -94,24 +94,28 @@ class _Network:
         arrays = {name: _view(data) for name, data in given.items()} | self._weights
         run = functools.partial(self._run, training, {n: _view(a) for n, a in controls.items()})
         with mx.stream(self._device):
-            y, *final = outputs = _on_host(run(arrays))
+            y, *final = outputs = _on_host(run(arrays, self._is_ours))
         return y, tuple(final) if len(final) > 1 else final[0], (run, arrays, outputs)
 
     def backward(self, tape: Any, **incoming: Array) -> SimpleNamespace:
         run, arrays, outputs = tape
         names = zip(("grad_y", "grad_h", "grad_c"), outputs, strict=False)
         cotangents = [_view(incoming.get(name, np.zeros_like(output))) for name, output in names]
+        # A weight that is used twice gets the sum of two gradients, each rounded to its type.
+        paired = self._is_ours and self._matrix_type == mx.float32
         with mx.stream(self._device):
             _, gradients = mx.vjp(
-                lambda *values: run(dict(zip(arrays, values, strict=True))),
+                lambda *values: run(dict(zip(arrays, values, strict=True)), paired),
                 list(arrays.values()),
                 cotangents,
             )
             found = dict(zip(arrays, _on_host(gradients), strict=True))
         return SimpleNamespace(weights={name: found.pop(name) for name in self._weights}, **found)
 
-    def _run(self, training: bool, controls: Arrays, arrays: Arrays) -> list[mx.array]:
-        """y and the final state."""
+    def _run(
+        self, training: bool, controls: Arrays, arrays: Arrays, paired: bool
+    ) -> list[mx.array]:
+        """y and the final state. If `paired`, two directions' y comes from `mm.Bidirectional`."""
         x, finals = arrays["x"], list[list[mx.array]]()
         is_time_major = x.ndim == 3 and not self._batch_first
         if is_time_major:
@@ -127,7 +131,7 @@ class _Network:
                 ends = zip(sequences, starts[-1], strict=True)
                 finals.append([_final(*end, controls.get("lengths"), reverse) for end in ends])
                 halves.append(sequences[0])
-            if self._is_ours and len(directions) == 2:  # so y checks this, and the state `reverse`
+            if paired and len(directions) == 2:  # so y checks this, and the state `reverse`
                 both = mm.Bidirectional(*directions).train(training)
                 x = both(x, *zip(*starts, strict=True), **controls)
             else:
@@ -172,7 +176,7 @@ def _final(
     sequence: mx.array, start: mx.array | None, lengths: mx.array | None, reverse: int
 ) -> mx.array:
     """The state after a row's last step. A row of no steps keeps the one that it started with."""
-    if lengths is None:
+    if lengths is None or not lengths.size:  # MLX cannot differentiate an empty gather
         return sequence[..., 0 if reverse else -1, :]
     last = (
         sequence[:, 0] if reverse else sequence[mx.arange(len(lengths)), mx.maximum(lengths - 1, 0)]
