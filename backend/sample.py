@@ -70,6 +70,11 @@ class Trial:
         arrays = self._outputs["training"][:-1] + self._outputs["backward"]
         return [*map(self._device.download, arrays)]
 
+    def inferred(self) -> list[HostArray]:
+        """y and the final state from inference, which may have kernels of its own."""
+        self._run("inference", self._forward_inputs, ())
+        return [*map(self._device.download, self._outputs["inference"])]
+
     def _run(self, mode: Mode, inputs: list[Array], wanted: tuple[bool, ...]) -> None:
         device, network = self._device, self._sample.network
         if mode == "backward":

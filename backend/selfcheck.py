@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+from itertools import product
 
 import numpy as np
 
@@ -32,8 +33,8 @@ def failure(device: Device) -> str | None:
     marker = cache_dir("selfcheck") / hashlib.sha256(identity.encode()).hexdigest()[:24]
     if places_to_read(marker):
         return None
-    for spec in _SPECS:
-        if cause := layer_failure(device, spec, T=5, B=3):
+    for spec, T in product(_SPECS, (5, 1)):  # a single step has a kernel of its own
+        if cause := layer_failure(device, spec, T, B=3):
             return cause
     with contextlib.suppress(OSError):
         place_to_write(marker).touch()
@@ -41,16 +42,18 @@ def failure(device: Device) -> str | None:
 
 
 def layer_failure(device: Device, spec: LayerSpec, T: int, B: int) -> str | None:
-    """What is wrong with both passes of one layer on random data, or None."""
+    """What is wrong with training and inference of one layer on random data, or None."""
     sample = Sample(spec, T, B)
     if spec.bias:  # two units' gates go far past where Metal's fast tanh is NaN
         sample.weights["bias_ih_l0"].reshape(-1, spec.hidden_size)[:, :2] = -120, 50
     try:
-        results = Trial(device, sample).results()
+        trial = Trial(device, sample)
+        results, inferred = trial.results(), trial.inferred()
     except DeviceError as error:
         return str(error)
-    tolerance = accuracy.TOLERANCE[spec.dtype]
-    for got, (name, want) in zip(results, _expected(sample).items(), strict=True):
+    tolerance, expected = accuracy.TOLERANCE[spec.dtype], [*_expected(sample).items()]
+    expected += [(f"{name} in inference", want) for name, want in expected[: len(inferred)]]
+    for got, (name, want) in zip(results + inferred, expected, strict=True):
         miss = accuracy.error(got, want)
         if not miss <= tolerance:
             return f"the {spec.cell.name.upper()}'s {name} is off by {miss:.2g}, past {tolerance:g}"

@@ -4,7 +4,7 @@ from typing import get_args
 
 from metalrnn.backend import cells
 from metalrnn.backend.gpu import gemm, ops, pointwise, windows
-from metalrnn.backend.gpu.rnn import gradients, loops, planner
+from metalrnn.backend.gpu.rnn import gradients, loops, planner, step
 from metalrnn.shaders import Shader
 
 
@@ -16,6 +16,7 @@ def recurrent_variants() -> list[Shader]:
         for cell in cells.BY_NAME.values()
         for shader in loops.shaders(which, cell)
     ]
+    time_loops += map(step.shader, cells.BY_NAME.values())
     return [*products, *time_loops, planner.PACK_BACKWARD, gradients.SUM_SPLITS]
 
 

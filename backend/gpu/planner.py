@@ -8,7 +8,7 @@ from metalrnn.backend.arrays import View
 from metalrnn.backend.gpu import copy, elements, pointwise, windows
 from metalrnn.backend.gpu.commands import add
 from metalrnn.backend.gpu.rnn import planner as rnn
-from metalrnn.backend.gpu.rnn import sizes, stack
+from metalrnn.backend.gpu.rnn import sizes, stack, step
 from metalrnn.backend.gpu.rnn.choice import Kernels
 from metalrnn.backend.gpu.scan import plan as plan_scan
 from metalrnn.backend.program import Builder
@@ -51,6 +51,9 @@ class GpuPlanner:
         saved: View | None,
         every_c: View | None = None,
     ) -> None:
+        if not saved and (loop := step.choose(self._kernels.hardware, layer)):
+            step.forward(builder, loop, layer, y, final)
+            return
         own = ForwardPass(layer, packed, y, final, saved, every_c)
         rnn.forward(builder, self._kernels, stack.alone(self._kernels, "forward", layer), [own])
 

@@ -103,3 +103,16 @@ inline Matrix forward_weight(Sizes n, device const float* weight, int offset, ui
     m.scales = ceil_div(offset + n.G * n.H * columns, 4);
     return m;
 }
+
+// Entry r of a (G*H,) bias, by unit and slot as `by_slot` has them.
+inline float bias_at(Sizes n, device const float* bias, int offset, uint r, bool split) {
+    const Matrix m = by_slot(n, bias, offset, 1, split);
+    if (offset < 0 || !has_row(m, r)) return 0.0f;
+    return bias_value(bias, n.other_type, element_address(m, r, 0));
+}
+
+// What the two biases add to entry r of a cell's `input`.
+inline float both_biases(Sizes n, device const float* ih, int ih_offset, device const float* hh,
+                         int hh_offset, uint r) {
+    return bias_at(n, ih, ih_offset, r, false) + bias_at(n, hh, hh_offset, r, true);
+}

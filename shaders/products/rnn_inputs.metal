@@ -16,13 +16,6 @@ struct Params {
     Packing packing;
 };
 
-// Entry r of a (G*H,) bias, by unit and slot as `by_slot` has them.
-inline float bias_at(Sizes n, device const float* bias, int offset, uint r, bool split) {
-    const Matrix m = by_slot(n, bias, offset, 1, split);
-    if (offset < 0 || !has_row(m, r)) return 0.0f;
-    return bias_value(bias, n.other_type, element_address(m, r, 0));
-}
-
 // The rows of x in a direction's window. A packed x is (tokens, 1, I).
 inline Matrix window_of(constant Params& p, device const float* x, device const int* starts,
                         uint d) {
@@ -84,8 +77,8 @@ kernel void rnn_inputs(constant Params& p [[buffer(0)]],
             bool is_gate[4];
 #pragma unroll
             for (uint k = 0; k < 4; k++) {
-                bias[k] = bias_at(n, d == 0 ? bias_ih0 : bias_ih1, p.bias_ih[d], column + k, false) +
-                          bias_at(n, d == 0 ? bias_hh0 : bias_hh1, p.bias_hh[d], column + k, true);
+                bias[k] = both_biases(n, d == 0 ? bias_ih0 : bias_ih1, p.bias_ih[d],
+                                      d == 0 ? bias_hh0 : bias_hh1, p.bias_hh[d], column + k);
                 is_gate[k] = has_row(weights, column + k);
             }
 #pragma unroll

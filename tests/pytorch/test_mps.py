@@ -99,9 +99,11 @@ def test_tensors_are_bound_at_their_offsets_and_integers_are_narrowed(library):
 @pytest.mark.parametrize(("limit", "value"), [("COMMAND_BUFFER_SECONDS", 0), ("MAX_DISPATCHES", 1)])
 def test_a_long_job_is_divided_among_command_buffers(mps, monkeypatch, limit, value):
     monkeypatch.setattr(apple, limit, value)
+    waiting = MpsLauncher._waiting  # the look-alike would not see torch's commit in a copy
+    monkeypatch.setattr(MpsLauncher, "_waiting", lambda own: mps.record() or waiting(own))
     with preference.preferring(preference.SHORT_LAUNCHES):
         assert devices_that_match_torch(nn.LSTM(I, H), plain_call) == {"mps"}
-    assert max(mps.command_buffers) <= 2  # the look-alike does not see the commit in a copy
+    assert max(mps.command_buffers) == 1
 
 
 def test_stamps_that_overflow_their_buffer_are_all_read(mps, monkeypatch):

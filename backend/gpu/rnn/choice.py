@@ -86,21 +86,27 @@ def inputs_seconds(hardware: Hardware, product: Gemm, spec: LayerSpec, rows: int
     return product.seconds(hardware, tiles, spec.input_size)
 
 
+def forward_seconds(hardware: Hardware, spec: LayerSpec, T: int, B: int) -> float:
+    """The input product and the time loop, with the variants that are estimated to be fastest."""
+    rows, products = max(1, T * B), gemm.kernels("rnn_inputs")
+    seconds = min(inputs_seconds(hardware, product, spec, rows) for product in products)
+    return seconds + hardware.launch_seconds + _loop_seconds(hardware, "forward", spec, T, B)
+
+
+def _loop_seconds(hardware: Hardware, which: Pass, spec: LayerSpec, T: int, B: int) -> float:
+    candidates = loops.candidates(hardware, which, spec, max(1, B))
+    return min(loop.seconds(hardware, spec, T) for loop in candidates)
+
+
 def layer_seconds(hardware: Hardware, spec: LayerSpec, T: int, B: int, training: bool) -> float:
     """Roughly what a layer costs from host arrays to host arrays."""
     rows = max(1, T * B)
-
-    def loop_seconds(which: Pass) -> float:
-        candidates = loops.candidates(hardware, which, spec, max(1, B))
-        return min(loop.seconds(hardware, spec, T) for loop in candidates)
-
     copied = 4 * rows * (spec.input_size + spec.directions * spec.output_size)
-    seconds = min(inputs_seconds(hardware, k, spec, rows) for k in gemm.kernels("rnn_inputs"))
-    seconds += hardware.launch_seconds + loop_seconds("forward")
+    seconds = forward_seconds(hardware, spec, T, B)
     if training:
         copied += copied + 4 * gradients.split_size(spec)
         products = gemm.kernels("rnn_gradients")
         seconds += min(gradients.seconds(hardware, kernel, spec, rows) for kernel in products)
-        seconds += 3 * hardware.launch_seconds + loop_seconds("backward")
+        seconds += 3 * hardware.launch_seconds + _loop_seconds(hardware, "backward", spec, T, B)
     # Allocating, copying and waiting cost about this much a pass, whatever the size.
     return seconds + copied / hardware.copy_bandwidth + (2 if training else 1) * 100e-6

@@ -89,8 +89,8 @@ MATRICES = Matrices(Tile(32, 64, 16, 128, 16, "simdgroup", 0.7))
 TILED_THREADS = 256
 TUNED_SIZES = (32, 64, 96, 128, 192, 256, 384, 512, 1024)
 
-_GROUPS_A_CORE = 2  # of the tiled loops, side by side
-_CELL_INSTRUCTIONS = 160
+GROUPS_A_CORE = 2  # of the tiled loops, side by side
+CELL_INSTRUCTIONS = 160
 _IN_FLIGHT = 128  # bytes of weights that a thread loads before it has to wait for them
 
 
@@ -216,7 +216,7 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
     itemsize = _itemsize(spec) if shape.narrow else 4
     kept_depth = min(16 // itemsize * shape.kept * shape.lanes // slots, shape.size)
     # Every thread goes through the cell, and a core waits about as long as it works.
-    work = 2 * (slots * shape.size * kept_depth + _CELL_INSTRUCTIONS * threads)
+    work = 2 * (slots * shape.size * kept_depth + CELL_INSTRUCTIONS * threads)
     work += shape.narrow * slots * shape.size * kept_depth  # to widen them
     streamed = itemsize * slots * H * max(0, H - kept_depth)
     seconds = max(hardware.seconds(groups, work, 0), 0.7 * hardware.latency)
@@ -235,14 +235,14 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
     H, P = spec.hidden_size, spec.output_size
     groups = spec.directions * ceil_div(B, shape.rows)
     weights = (spec.cell.slots + bool(spec.proj_size)) * H * P
-    work = weights * (6 + 1.85 * shape.rows) + 3 * _CELL_INSTRUCTIONS * shape.rows * H
+    work = weights * (6 + 1.85 * shape.rows) + 3 * CELL_INSTRUCTIONS * shape.rows * H
     loaded = (spec.cell.slots * _itemsize(spec) + 4 * bool(spec.proj_size)) * H * P
     busy = hardware.seconds(groups, work, loaded, repeated=True)
     # A narrow block has fewer bytes, but as many blocks are under way.
     waiting = hardware.latency * 4 * weights / (TILED_THREADS * _IN_FLIGHT)
     # While a group waits for its weights, only another on the same core can work.
     seconds = max(busy, waiting) if groups > hardware.cores else busy + waiting
-    waves = ceil_div(groups, _GROUPS_A_CORE * hardware.cores)
+    waves = ceil_div(groups, GROUPS_A_CORE * hardware.cores)
     seconds += 3 * phases(spec) * hardware.latency * waves
     shader = variant_of(which, spec.cell, shape)
     padded, kind = padded_sizes(spec), spec.matrix_type
@@ -258,7 +258,7 @@ def _matrices(hardware: Hardware, which: Pass, spec: LayerSpec, B: int) -> Loop:
     def loop(slices: int, spread: bool) -> Loop:
         groups = spec.directions * ceil_div(B, tile.M) * slices
         seconds = bands // slices * Gemm(shader, tile).seconds(hardware, groups, depth)
-        seconds += hardware.seconds(groups, 3 * _CELL_INSTRUCTIONS * tile.M * H / slices, 0)
+        seconds += hardware.seconds(groups, 3 * CELL_INSTRUCTIONS * tile.M * H / slices, 0)
         return Loop(shader, False, spread, groups, slices, *padded_sizes(spec), 1, seconds, True)
 
     whole, by_steps = loop(1, spread=False), loop(bands, spread=True)
@@ -277,7 +277,7 @@ def _spread(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Spr
     rows, slices = shape.rows * shape.down, ceil_div(width, shape.across)
     groups = spec.directions * ceil_div(B, rows) * slices
     trips = ceil_div(depth * shape.down * shape.across, shape.threads)
-    work = shape.threads * (34 * shape.rows * trips + 3 * _CELL_INSTRUCTIONS * phases(spec))
+    work = shape.threads * (34 * shape.rows * trips + 3 * CELL_INSTRUCTIONS * phases(spec))
     loaded = 16 * depth * (_itemsize(spec) * shape.across + rows)
     seconds = phases(spec) * hardware.latency
     seconds += hardware.seconds(groups, work, 0) + hardware.seconds(groups, 0, loaded)

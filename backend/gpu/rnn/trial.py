@@ -1,5 +1,7 @@
 """Checks a variant against the plainest kernels, before it is first chosen on a device."""
 
+import re
+
 from metalrnn.backend import accuracy
 from metalrnn.backend.cell import Cell
 from metalrnn.backend.errors import DeviceError
@@ -23,7 +25,7 @@ def plainest(cell: Cell) -> list[str]:
 
 def with_variant(shader: Shader, cell: Cell) -> list[str]:
     """The names to prefer so that `shader` runs, among the plainest kernels."""
-    role = shader.entry.removesuffix("_resident").removesuffix("_spread")
+    role = re.sub("_(resident|spread|step)$", "", shader.entry)
     return [shader.name, *(name for name in plainest(cell) if not name.startswith(role))]
 
 
@@ -32,6 +34,8 @@ def smallest_full_use(shader: Shader, cell: Cell) -> tuple[LayerSpec, int, int]:
     macros = dict(shader.macros)
     H = int(macros.get("SIZE", 40)) - 3
     T, B = (3, 2) if "SIZE" in macros else (7, max(10, int(macros.get("ROWS", 0)) - 3))
+    if shader.entry == "forward_step":
+        T = 1
     return LayerSpec(cell, 5 if "SIZE" in macros else 70, H, 0, 2, True, FLOAT32), T, B
 
 
