@@ -92,6 +92,7 @@ TUNED_SIZES = (32, 64, 96, 128, 192, 256, 384, 512, 1024)
 GROUPS_A_CORE = 2  # of the tiled loops, side by side
 CELL_INSTRUCTIONS = 160
 _IN_FLIGHT = 128  # bytes of weights that a thread loads before it has to wait for them
+_WIDENING = 5  # multiply-adds in the time that widening an int8 takes; 16 bits take half that
 
 
 class Loop(NamedTuple):
@@ -217,12 +218,14 @@ def _resident(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: R
     kept_depth = min(16 // itemsize * shape.kept * shape.lanes // slots, shape.size)
     # Every thread goes through the cell, and a core waits about as long as it works.
     work = 2 * (slots * shape.size * kept_depth + CELL_INSTRUCTIONS * threads)
-    work += shape.narrow * slots * shape.size * kept_depth  # to widen them
     streamed = itemsize * slots * H * max(0, H - kept_depth)
     seconds = max(hardware.seconds(groups, work, 0), 0.7 * hardware.latency)
-    waiting = hardware.latency * (streamed - hardware.core_cache) / (H * shape.lanes * _IN_FLIGHT)
+    missed = max(0, streamed - hardware.core_cache)
+    waiting = 0.8 * hardware.latency * missed / (H * shape.lanes * _IN_FLIGHT)
+    if shape.narrow:  # a thread widens every weight at every step, and loads nothing meanwhile
+        waiting += hardware.seconds(groups, _WIDENING / itemsize * slots * H * H, 0)
     contention = 1 + min(0.3, 0.6 * groups / hardware.cores)  # of cores that read the same weights
-    seconds += contention * max(hardware.seconds(groups, 0, streamed, repeated=True), 0.8 * waiting)
+    seconds += contention * max(hardware.seconds(groups, 0, streamed, repeated=True), waiting)
     may_spill = hardware.is_apple and (shape.kept > 16 or threads > 256)
     parts = shape.lanes * (4 // slots if which == "forward" else 4)
     shader = variant_of(which, spec.cell, shape)

@@ -14,11 +14,12 @@ from metalrnn.backend.gpu import dispatch
 from metalrnn.backend.gpu.device import GpuDevice
 from metalrnn.backend.gpu.gemm import FLOAT32
 from metalrnn.backend.gpu.rnn import loops, trial
+from metalrnn.backend.gpu.rnn.choice import Kernels
 from metalrnn.backend.gpu.tune import Tuner
 from metalrnn.backend.launchers.base import LAUNCH_RANGE
 from metalrnn.backend.resources import tuning
 from metalrnn.backend.spec import LayerSpec, NetworkSpec
-from metalrnn.backend.weight_types import NARROW
+from metalrnn.backend.weight_types import NARROW, WeightType
 from tests.support import planned, random_case
 
 SMALL = LayerSpec(cells.LSTM, 7, 21, 0, 2, True, FLOAT32)
@@ -83,6 +84,18 @@ def test_cheap_launches_bring_in_the_per_step_kernel(new_device):
     cheap.hardware = cheap.hardware._replace(launch_seconds=2e-6, series_seconds=2e-6)
     assert forward_loop(costly, spec, B=1).entry == "forward_tiled"
     assert forward_loop(cheap, spec, B=1).entry == "forward_spread"
+
+
+@pytest.mark.parametrize(("bandwidth", "stays_narrow"), [(41e9, True), (400e9, False)])
+def test_int8_stays_narrow_only_where_loading_is_slower_than_widening(
+    new_device, bandwidth, stays_narrow
+):
+    device, spec = new_device(), SMALL._replace(hidden_size=256, matrix_type=WeightType.INT8)
+    speeds = {"core_bandwidth": bandwidth, "bandwidth": 8 * bandwidth, "latency": 0.2e-6}
+    device.hardware = device.hardware._replace(**speeds)
+    loop = Kernels(device, lambda *_: None).loop("forward", spec, T=200, B=1)
+    assert loop.resident
+    assert (loop.packed_type is WeightType.INT8) == stays_narrow
 
 
 def test_a_long_sequence_is_cut_into_short_launches(new_device):
