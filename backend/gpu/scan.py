@@ -20,13 +20,16 @@ from metalrnn.backend.traced.code import Pass
 from metalrnn.backend.traced.metal import quads
 from metalrnn.shaders import Shader, variant
 
-# The routes, which can be preferred by these names. One shader has them all, so that a new B
-# compiles nothing.
-ONE_ROW, FOUR_ROWS, SPREAD = ROUTES = "scan by one row", "scan by four rows", "scan spread"
+# The routes, which can be preferred by these names. A small cell always takes the first. One shader
+# has all the others. So a new B compiles nothing.
+RESIDENT, ONE_ROW, FOUR_ROWS, SPREAD = ROUTES = tuple(
+    f"scan {name}" for name in ("resident", "by one row", "by four rows", "spread")
+)
 
 _THREADS, _ROWS, _ACROSS = 256, 4, 4
 # Up to this many weights, as in an LSTM of 256 units, launches never grow with T.
 _MOST_UNSPREAD = 1 << 18
+_MOST_ROW_FLOATS = (32768 - 16 * _THREADS) // 4  # in threadgroup memory, beside the partial sums
 _IN_FLIGHT = 128  # bytes of weights that a thread loads before it has to wait for them
 
 
@@ -37,10 +40,24 @@ class _Route(NamedTuple):
     step_seconds: float  # on the GPU
 
 
-def shader(cell: TracedCell, can_spread: bool) -> Shader:
-    macros = {"CELL": cell.name, "TRAINS": cell.backward is not None, "CAN_SPREAD": can_spread}
+def tiled_shader(cell: TracedCell, can_spread: bool) -> Shader:
     tile = {"DOWN": 1, "ACROSS": _ACROSS, "LANES": 1, "AHEAD": 2} if can_spread else {}
-    return variant("scan", _THREADS, metal.header(cell), ROWS=_ROWS, **macros, **tile)
+    return _shader(cell, "tiled", ROWS=_ROWS, CAN_SPREAD=can_spread, **tile)
+
+
+def resident_shader(cell: TracedCell, hardware: Hardware) -> Shader | None:
+    """None unless a row fits threadgroup memory, and half of the weights fit the registers."""
+    kept = 4 if hardware.is_apple else 12  # blocks of 16 weights, as in the built-in loops
+    passes = [code for code in (cell.forward, cell.backward) if code]
+    floats = max(code.work + 1 + sum(map(code.reach, metal.INPUTS)) for code in passes)
+    if floats > _MOST_ROW_FLOATS or cell.forward.multiply_adds > 2 * 16 * kept * _THREADS:
+        return None
+    return _shader(cell, "resident", ROWS=1, KEPT=kept, ROW_FLOATS=floats)
+
+
+def _shader(cell: TracedCell, loop: str, **macros: int) -> Shader:
+    header, trains = metal.header(cell), cell.backward is not None
+    return variant("scan", _THREADS, header, CELL=cell.name, LOOP=loop, TRAINS=trains, **macros)
 
 
 def plan(
@@ -54,8 +71,7 @@ def plan(
         if array:
             runtime.check_array(array.shape[-2:], FLOAT32, "an input of the loop")
     runtime.check_array((B, code.work), FLOAT32, "the loop's own memory")
-    can_spread = scan.cell.forward.multiply_adds > _MOST_UNSPREAD or SPREAD in preferred()
-    route = _choose(runtime.hardware, code, B, can_spread)
+    shader, route = _choose(runtime.hardware, scan.cell, code, B)
     is_spread = route.name == SPREAD
 
     packed, work = _packed(builder, runtime, scan, copy), builder.scratch((B, code.work), FLOAT32)
@@ -65,9 +81,7 @@ def plan(
     fields = pack(T, B, int(scan.is_backward), int(scan.runs_back), int(is_spread), rows)
     fields += params.offsets(given.lengths) + b"".join(map(params.view, views))
     trips, seconds = range(T * route.trips + is_spread), route.step_seconds / route.trips
-    launches = dispatch(
-        shader(scan.cell, can_spread), range(route.groups), seconds, trips, is_spread
-    )
+    launches = dispatch(shader, range(route.groups), seconds, trips, is_spread)
     arrays = [*given, packed, scan.result, scan.final, work]
     add(builder, launches.with_params(fields), arrays, [*scan.written(), work])
 
@@ -92,7 +106,10 @@ def _packed(
     return packed
 
 
-def _choose(hardware: Hardware, code: Pass, B: int, can_spread: bool) -> _Route:
+def _choose(hardware: Hardware, cell: TracedCell, code: Pass, B: int) -> tuple[Shader, _Route]:
+    if preferred().isdisjoint(ROUTES[1:]) and (resident := resident_shader(cell, hardware)):
+        return resident, _in_one_launch(hardware, code, B, RESIDENT)  # which is an upper bound
+    can_spread = cell.forward.multiply_adds > _MOST_UNSPREAD or SPREAD in preferred()
     routes = [_in_one_launch(hardware, code, B, name) for name in (ONE_ROW, FOUR_ROWS)]
     if can_spread and code.products:
         routes.append(_spread(hardware, code, B))
@@ -100,7 +117,8 @@ def _choose(hardware: Hardware, code: Pass, B: int, can_spread: bool) -> _Route:
     def seconds(route: _Route) -> float:
         return route.step_seconds + (route.name == SPREAD) * route.trips * hardware.series_seconds
 
-    return min([route for route in routes if route.name in preferred()] or routes, key=seconds)
+    asked = [route for route in routes if route.name in preferred()]
+    return tiled_shader(cell, can_spread), min(asked or routes, key=seconds)
 
 
 def _stages_seconds(hardware: Hardware, code: Pass, groups: int, rows: int) -> float:

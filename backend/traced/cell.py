@@ -118,10 +118,14 @@ def _save_what_is_needed(forward: list[Node], results: list[Node], saved: _Colum
     at_hand: set[Node] = set()
     for node in forward:
         is_state = node.op == "read" and node.detail[0] == "state"
-        is_cheap = node.op not in _COSTLY and not is_state and at_hand.issuperset(node.args)
-        if node in needed and not is_cheap:
-            saved.add(node)
-        if is_cheap or node in saved.places:
+        can_follow = node.op not in _COSTLY and not is_state
+        missing = [arg for arg in node.args if arg not in at_hand]
+        if node in needed:  # single numbers take less room than what follows from them
+            are_numbers = can_follow and all(arg.width == 1 < node.width for arg in missing)
+            for own in missing if are_numbers else [node]:
+                saved.add(own)
+                at_hand.add(own)
+        if node in needed or node in saved.places or (can_follow and not missing):
             at_hand.add(node)
 
 

@@ -91,9 +91,16 @@ class Pass(NamedTuple):
         """The elementwise ones, likewise."""
         return sum(loop.length * len(loop.instructions) for stage in self.stages for loop in stage)
 
-    def reads(self, array: str) -> bool:
-        loops = [loop for stage in self.stages for loop in stage]
-        return any(i.op == "read" and i.text == array for loop in loops for i in loop.instructions)
+    def reach(self, array: str) -> int:
+        """How many of an array's first columns it takes to hold all that the pass reads there."""
+        ends = [
+            read.offset + (loop.length if read.varies else 1)
+            for stage in self.stages
+            for loop in stage
+            for read in loop.instructions
+            if read.op == "read" and read.text == array
+        ]
+        return max(ends, default=0)
 
 
 def aligned(width: int) -> int:

@@ -10,7 +10,8 @@ from metalrnn.backend.traced.cell import TracedCell
 from metalrnn.backend.traced.code import Instruction, Loop, Pass, Write
 from metalrnn.backend.traced.graph import REDUCTIONS
 
-_AT_ONCE = 16  # reductions that fit in threadgroup memory together
+INPUTS = ("steps", "saved", "grad_y")  # the arrays with a row for each step, beside `ends`
+_AT_ONCE = 4  # reductions that fit in threadgroup memory together
 
 # In shaders/common/functions.h, what is not an operator or Metal's own.
 _EXPRESSIONS = {
@@ -56,17 +57,16 @@ def quads(width: int) -> int:
 
 def _pass(name: str, code: Pass) -> Iterator[str]:
     sizes = f"STATE = {code.state}, STATE_PITCH = {code.state_pitch}, TOTALS = {code.totals}"
-    counts = f"WORK = {code.work}, ROUNDS = {len(code.phases) - 1}, PRODUCTS = {len(code.products)}"
-    yield from (
-        "",
-        f"struct {name} {{",
-        f"    enum {{ {sizes} }};",
-        f"    enum {{ {counts} }};",
-        "};",
-    )
+    read = ", ".join(f"{array.upper()} = {code.reach(array)}" for array in INPUTS)
+    weights = [product.depth * product.width for product in code.products]
+    largest = weights.index(max(weights)) if weights else 0
+    rounds = [number for number, phase in enumerate(code.phases) for _ in phase.products]
+    counts = f"ROUNDS = {len(code.phases) - 1}, PRODUCTS = {len(rounds)}, LARGEST = {largest}"
+    yield from ("", f"struct {name} {{", f"    enum {{ {sizes}, WORK = {code.work} }};")
+    yield f"    enum {{ {read} }};  // the columns that it reads"
+    yield from (f"    enum {{ {counts} }};", "};")
 
     yield from ("", f"inline Multiplication multiplication({name}, uint index) {{")
-    rounds = [number for number, phase in enumerate(code.phases) for _ in phase.products]
     for index, product in enumerate(code.products):
         place = f"{str(product.array == 'state').lower()}, {product.left}, {product.out}"
         matrix = (
@@ -134,7 +134,8 @@ def _statement(write: Write, value: str) -> str:
     if write.how in REDUCTIONS:
         return f"part{write.offset}.take({value});"
     operator = "+=" if write.how == "add" else "="
-    return f"{_element(write.array, write.offset, True)} {operator} {value};"
+    array = "to_save" if write.array == "saved" else write.array
+    return f"{_element(array, write.offset, True)} {operator} {value};"
 
 
 def _element(array: str, offset: int, varies: bool) -> str:

@@ -7,21 +7,33 @@
 //     Every thread of the group must call it, since it has barriers.
 #include "common/functions.h"
 
+// The memory that a step works in.
+#ifdef MR_KEPT
+#define MR_NEAR threadgroup
+inline void wait_for_group() { threadgroup_barrier(mem_flags::mem_threadgroup); }
+#else
+#define MR_NEAR device
+inline void wait_for_group() {
+    threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
+}
+#endif
+
 // One row of the batch at one step. `lanes` neighbouring threads share its columns.
 struct Row {
     bool is_active;  // false in the padding, and past the last row
     uint lane, lanes, tid;
-    device const float* steps;   // what was computed for all steps before the loop
+    MR_NEAR const float* ends;   // 1 if the state that this step leaves is reset
+    MR_NEAR const float* steps;  // what was computed for all steps before the loop
+    MR_NEAR const float* saved;  // by the forward pass
+    MR_NEAR const float* grad_y;
     device const float* fixed;   // what holds for the whole call
-    device const float* ends;    // 1 if the state that this step leaves is reset
-    device const float* grad_y;
     device float* y;
-    device float* saved;         // for the backward pass
+    device float* to_save;       // for the backward pass
     device float* grads;         // of `steps` and of the products
-    device const float* state;   // as it enters the step; in the backward pass, its gradient
-    device float* next;          // as it leaves
-    device float* work;          // what one stage leaves to another
-    threadgroup float* partial;  // (16, MR_THREADS)
+    MR_NEAR const float* state;  // as it enters the step; in the backward pass, its gradient
+    MR_NEAR float* next;         // as it leaves
+    MR_NEAR float* work;         // what one stage leaves to another
+    threadgroup float* partial;  // (4, MR_THREADS)
 };
 
 // work[out:] = (state or work)[left:] @ matrix.
@@ -31,10 +43,6 @@ struct Multiplication {
     uint left, out;             // in floats
     uint matrix, depth, width;  // in quads
 };
-
-inline void wait_for_group() {
-    threadgroup_barrier(mem_flags::mem_threadgroup | mem_flags::mem_device);
-}
 
 struct Sum {
     float value = 0.0f;
@@ -74,7 +82,7 @@ inline void collect(Row row, uint index, uint offset) {
 
 template <typename Reduction>
 inline float collected(Row row, uint offset) {
-    device const float4* parts = (device const float4*)(row.work + offset);
+    MR_NEAR const float4* parts = (MR_NEAR const float4*)(row.work + offset);
     Reduction all = {reduced<Reduction>(parts[0])};
     all.take(reduced<Reduction>(parts[1]));
     return all.value;

@@ -15,6 +15,7 @@ from metalrnn._tools.fuzz.protocol import USUAL_INTERFACE, Target
 from metalrnn._tools.fuzz.runner import Finding
 from metalrnn._tools.fuzz.script import reproduction
 from metalrnn._tools.fuzz.stream import Stream
+from metalrnn.backend import registry
 from metalrnn.backend.cpu.scan_layout import KERNELS
 from metalrnn.backend.gpu import scan
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferring
@@ -37,15 +38,34 @@ class Wide(nn.Module):
         return self.c(inner).tanh() + x, inner[:, 1:7] * inner.amax(1, keepdim=True)
 
 
-@pytest.mark.parametrize("route", range(3))
-def test_each_route(device, route, spoiled_scratch):
-    name = [*KERNELS.values()][route] if device == "cpu" else scan.ROUTES[route]
-    arguments = Wide(1030), torch.randn(4, 6, 37), (torch.randn(6, 37), torch.randn(6, 6))
+def on_route(name, device, width, reverse):
+    arguments = Wide(width), torch.randn(4, 6, 37), (torch.randn(6, 37), torch.randn(6, 6))
     with preferring(name, SHORT_LAUNCHES), mr.profile() as profile:
-        compare(*arguments, device=device, reverse=route == 1, **ragged(4, 6))
-    launches = sum(n for (_, kernel), n in profile.kernels.items() if kernel.startswith("scan"))
-    assert profile.kernels["cpu", name] == 2 if device == "cpu" else launches > 2
+        compare(*arguments, device=device, reverse=reverse, **ragged(4, 6))
+    return {kernel: n for (_, kernel), n in profile.kernels.items() if kernel.startswith("scan")}
+
+
+@pytest.mark.parametrize("name", KERNELS.values())
+def test_each_route_on_the_cpu(name, spoiled_scratch):
+    assert on_route(name, "cpu", 1030, reverse=name == "scan_rows") == {name: 2}
+
+
+@pytest.mark.parametrize("name", scan.ROUTES)
+def test_each_route_on_a_gpu(gpu, name, spoiled_scratch):
+    is_resident = name == scan.RESIDENT
+    found = on_route(name, gpu, 390 if is_resident else 1030, reverse=name == scan.FOUR_ROWS)
+    [(kernel, launches)] = found.items()
+    assert launches > 2 and ("resident" in kernel) == is_resident
     assert (launches > 2 * 4 * 4) == (name == scan.SPREAD)
+
+
+def test_a_resident_matrix_of_several_bands(gpu):
+    def cell(x, h, weight):
+        return (h @ weight).tanh().sum(1, keepdim=True) / 100 + x * h
+
+    with mr.profile() as profile:
+        compare(cell, torch.randn(3, 2, 5), torch.randn(2, 5), torch.randn(5, 1030), device=gpu)
+    assert any("resident" in kernel for _, kernel in profile.kernels)
 
 
 def test_more_reductions_in_a_stage_than_fit_together(device):
@@ -55,14 +75,18 @@ def test_more_reductions_in_a_stage_than_fit_together(device):
     compare(cell, torch.randn(3, 2, 38), torch.randn(2, 38), device=device)
 
 
-@pytest.mark.parametrize("can_spread", [False, True])
-def test_the_generated_metal_passes_the_lint(can_spread):
+@pytest.mark.parametrize("route", [scan.RESIDENT, scan.ONE_ROW, scan.SPREAD])
+def test_the_generated_metal_passes_the_lint(route):
     functions = [*test_operations.SMOOTH, *test_operations.KINKED, lambda h: h.clamp(max=torch.inf)]
-    output = (lambda s: tuple(f(s[1]) for f in functions)) if can_spread else None
-    own = mt.Scan(Wide(9), output=output)
-    with torch.set_grad_enabled(not can_spread):
+    has_all = route == scan.SPREAD
+    own = mt.Scan(
+        Wide(9), output=(lambda s: tuple(f(s[1]) for f in functions)) if has_all else None
+    )
+    with torch.set_grad_enabled(not has_all):
         own(torch.randn(2, 3, 37), (torch.randn(3, 37), torch.randn(3, 6)))
-    assert lint(scan.shader(layer._latest[own].cell, can_spread).source()) == []
+    cell, hardware = layer._latest[own].cell, registry.get("emulator").runtime.hardware
+    tiled, resident = scan.tiled_shader(cell, has_all), scan.resident_shader(cell, hardware)
+    assert lint((resident if route == scan.RESIDENT else tiled).source()) == []
 
 
 def test_random_cells_are_clean(device):

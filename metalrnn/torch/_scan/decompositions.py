@@ -58,14 +58,23 @@ def _by_channel(x: Tensor, vector: Tensor | None) -> Any:
     return vector if vector is None else vector.view(-1, *[1] * (x.dim() - 2))
 
 
+def _inverse_rms(x: Tensor, shape: Sequence[int], eps: float) -> Tensor:
+    return (_mean(x * x, [*range(-len(shape), 0)], True) + eps).rsqrt()
+
+
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Tensor:
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
-    return _affine(x * (_mean(x * x, [*range(-len(shape), 0)], True) + eps).rsqrt(), weight, None)
+    return _affine(x * _inverse_rms(x, shape, eps), weight, None)
 
 
 def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Tensor:
-    centred = x - _mean(x, [*range(-len(shape), 0)], True)
-    return _affine(_rms_norm(centred, shape, None, eps), weight, bias)
+    """The variance has no slope in the mean. So the mean takes its gradient through a term that is
+    zero, and the two sums of the backward pass do not have to wait for each other.
+    """
+    mean = _mean(x, [*range(-len(shape), 0)], True)
+    centred = x - mean.detach()
+    scale = _inverse_rms(centred, shape, eps)
+    return _affine(centred * scale + (mean.detach() - mean) * scale.detach(), weight, bias)
 
 
 def _group_norm(x: Tensor, weight: Any, bias: Any, *sizes: Any) -> Tensor:

@@ -109,7 +109,7 @@ class _Scan(torch.autograd.Function):
         assert code
         ctx.loop = loop
         ctx.save_for_backward(
-            lengths, ends, steps if code.reads("steps") else None, fixed, saved, *matrices
+            lengths, ends, steps if code.reach("steps") else None, fixed, saved, *matrices
         )
         return y, final
 
