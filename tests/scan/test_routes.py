@@ -84,7 +84,7 @@ def test_the_generated_metal_passes_the_lint(route):
     )
     with torch.set_grad_enabled(not has_all):
         own(torch.randn(2, 3, 37), (torch.randn(3, 37), torch.randn(3, 6)))
-    cell, hardware = layer._latest[own].cell, registry.get("emulator").runtime.hardware
+    cell, hardware = layer._latest[own].cell, registry.get("emulator").hardware
     tiled, resident = scan.tiled_shader(cell, has_all), scan.resident_shader(cell, hardware)
     assert lint((resident if route == scan.RESIDENT else tiled).source()) == []
 

@@ -55,7 +55,10 @@ def survey(seed: int, cases: int) -> Survey:
 
 def judge(mutant: Mutant, known: Survey, limit: float) -> Verdict:
     start, count = time.process_time(), 0
-    with _planted(mutant), Worker(_EMULATOR, _TIMEOUT) as worker:
+    target = _EMULATOR
+    if not _variants_with(mutant.file):  # only traced cells use it
+        target, known = target._replace(cells=True), Survey(known.seed, [])
+    with _planted(mutant), Worker(target, _TIMEOUT) as worker:
         for count, case in enumerate(
             _cases(mutant, known, Stream(worker.abilities, known.seed)), 1
         ):
@@ -70,9 +73,13 @@ def judge(mutant: Mutant, known: Survey, limit: float) -> Verdict:
     return Verdict(mutant, "survived", limit, count)
 
 
+def _variants_with(file: str) -> set[str]:
+    return {s.name for s in catalog.variants() if f'#line 1 "{file}"' in s.source()}
+
+
 def _cases(mutant: Mutant, known: Survey, stream: Stream) -> Iterator[Case]:
     """The surveyed cases that run the mutated file, quick ones first; then new ones like them."""
-    affected = {s.name for s in catalog.variants() if f'#line 1 "{mutant.file}"' in s.source()}
+    affected = _variants_with(mutant.file)
     kinds, slow = set(), []
     for number, reached in enumerate(known.reached):
         if reached & affected:

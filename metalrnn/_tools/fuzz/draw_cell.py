@@ -46,7 +46,7 @@ def draw_cell(sampler: Sampler, abilities: Abilities) -> RandomCell:
 
     T, B = 1 + sampler.below(7), sampler.pick((1, 2, 2, 3, 3, 4, 5, 7, 9, 13))
     places = [(t, b) for t in range(T) for b in range(B)]
-    routes = tuple(KERNELS.values()) if abilities.device == "cpu" else ROUTES
+    routes = tuple(KERNELS.values()) if abilities.device == "cpu" else ROUTES[1:]
     return RandomCell(
         steps=T,
         batch=B,
