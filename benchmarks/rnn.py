@@ -161,6 +161,26 @@ class CpuTenfold:
         return float(tables[task][case][f"growth of {measure}"].value)
 
 
+class MlxGraph:
+    """What MLX would send to a GPU. Counting it needs none."""
+
+    _libraries = {library.name: library for library in (plan.MLX_LAYERS, plan.MLX)}
+    params = [case.name for case in plan.mlx_cases("metal")], plan.TASKS, list(_libraries)
+    param_names = "shape", "task", "library"
+    timeout, unit = _TIMEOUT_SECONDS, "count"
+
+    def setup(self, case: str, task: str, library: str) -> None:
+        workload = _workload("cpu", task, case, self._libraries[library])
+        with _meter() as meter:
+            self.row = suites.mlx_graphs([workload], meter)[case]
+
+    def track_nodes(self, case: str, task: str, library: str) -> float:
+        return self.row[f"{library} nodes"].value
+
+    def track_launches(self, case: str, task: str, library: str) -> float:
+        return self.row[f"{library} launches"].value
+
+
 class Startup:
     params = plan.SUITES["startup"], plan.TASKS
     param_names = "device", "task"

@@ -156,9 +156,11 @@ def _as_a_batch_axis(call: Call, inputs: Inputs, axes: dict[str, int | None]) ->
 
 
 def _one_by_one(function: Function, arrays: Inputs, axes: dict[str, int | None]) -> list[mx.array]:
-    mapped = {n: mx.moveaxis(arrays[n], axis, 0) for n, axis in axes.items() if axis is not None}
+    # Split, since the gradient of an index is a scatter, and MLX has no jvp of that.
+    size, mapped = _mapped_size(arrays, axes), [n for n in axes if axes[n] is not None]
+    parts = {name: mx.split(arrays[name], size, axes[name]) for name in mapped}
     each = [
-        function(arrays | {name: array[index] for name, array in mapped.items()})
-        for index in range(_mapped_size(arrays, axes))
+        function(arrays | {name: parts[name][index].squeeze(axes[name]) for name in mapped})
+        for index in range(size)
     ]
     return [mx.stack(list(results)) for results in zip(*each, strict=True)]

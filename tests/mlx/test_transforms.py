@@ -80,6 +80,7 @@ ORDERS = [
     *("grad vmap_weights", "vmap_weights grad", "vmap vmap_state grad", "vmap grad vmap"),
     *("grad checkpoint vmap", "grad vmap checkpoint"),
     *("grad grad", "jvp grad", "grad jvp", "grad vmap grad", "grad grad grad"),
+    "jvp grad vmap_weights",
 ]
 
 
