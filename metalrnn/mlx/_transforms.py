@@ -66,7 +66,7 @@ def _forward(route: Route, call: Call) -> Function:
         if all(name in BY_ROW or axis is None for name, axis in axes.items()):
             results = run(route, call, _as_a_batch_axis(call, inputs, axes))
         else:
-            results = _one_by_one(functools.partial(run, route, call), inputs, axes)
+            results = _one_by_one(functools.partial(run, route, call), plain, inputs, axes)
         return [*results, _NOTHING_SAVED], [*[0] * len(results), None]
 
     return forward  # type: ignore[no-any-return]
@@ -101,7 +101,8 @@ def _backward(route: Route, call: Call) -> Function:
 
     @backward.vmap
     def _(arrays: Inputs, axes: dict[str, int | None]) -> tuple[list[mx.array], list[int]]:
-        gradients = _one_by_one(_backward(route, call), arrays, axes)  # each has its own weights'
+        # Each element has its own gradients of the weights.
+        gradients = _one_by_one(_backward(route, call), plain, arrays, axes)
         return gradients, [0] * len(gradients)
 
     return backward  # type: ignore[no-any-return]
@@ -155,9 +156,15 @@ def _as_a_batch_axis(call: Call, inputs: Inputs, axes: dict[str, int | None]) ->
     return inputs | changed
 
 
-def _one_by_one(function: Function, arrays: Inputs, axes: dict[str, int | None]) -> list[mx.array]:
-    # Split, since the gradient of an index is a scatter, and MLX has no jvp of that.
+def _one_by_one(
+    function: Function, plain: Function, arrays: Inputs, axes: dict[str, int | None]
+) -> list[mx.array]:
+    """Maps `function` by a loop. If there is no element, `plain` gives the results' shapes."""
     size, mapped = _mapped_size(arrays, axes), [n for n in axes if axes[n] is not None]
+    if size == 0:
+        by_position = mx.vmap(_of(plain, arrays, mapped), tuple(axes[name] for name in mapped))
+        return list(by_position(*(arrays[name] for name in mapped)))
+    # Split, since the gradient of an index is a scatter, and MLX has no jvp of that.
     parts = {name: mx.split(arrays[name], size, axes[name]) for name in mapped}
     each = [
         function(arrays | {name: parts[name][index].squeeze(axes[name]) for name in mapped})

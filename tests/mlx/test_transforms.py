@@ -144,6 +144,15 @@ def test_a_jacobian_maps_only_the_cotangents(backend):
     assert_trees_close(got, want)
 
 
+def test_mapping_over_no_elements(backend):
+    def gru(x, Wh):
+        return mm.gru(x, normal(3 * H, I), Wh, backend=backend)
+
+    x, Wh = normal(T, I), normal(3 * H, H)
+    assert mx.vmap(partial(gru, x))(normal(0, *Wh.shape)).shape == (0, T, H)
+    assert mx.vmap(mx.grad(lambda x: gru(x, Wh).sum()))(normal(0, T, I)).shape == (0, T, I)
+
+
 def test_a_mapped_batch_takes_the_launches_of_one_call(gpu_backend):
     layer = mm.LSTM(I, H, backend=gpu_backend)
     with mr.profile() as profile:
