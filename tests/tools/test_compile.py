@@ -32,9 +32,13 @@ def test_no_call_on_the_cpu_needs_a_kernel_that_the_command_left_out():
                     for T, B in (30, 32), (3, 2), (0, 2):
                         case = random_case(layer, T, B)
                         run(layer, **case, lengths=np.arange(B) % (T + 1)), layer(case["x"])
+                        y, _, tape = layer.forward(case["x"], lengths=[T] * B, recompute=True)
+                        layer.backward(tape, y)
                 z, c = np.ones((2, 12), dtype), np.ones((2, 3), dtype)
                 mr.lstm_gates(z, c, device="cpu")
                 mr.lstm_gates_backward(z, c, c, None, device="cpu")
+            for narrow in ("float16", "int8"):
+                mr.GRU(4, 70, 2, **options, weight_dtype=narrow)(np.ones((30, 2, 4)))
             for dtype in ("bool", "int16", "int32", "int64", "float16", "float32", "float64"):
                 a = mr.asarray(np.ones((70, 70), dtype), device="cpu")
                 rows, _ = mr.nonzero(a)
