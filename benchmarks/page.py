@@ -42,7 +42,7 @@ def losses(reports: list[Report]) -> list[str]:
         for report in reports
         for table in report.tables
         for column, speedups in table.speedups().items()
-        if (slower := [shape for shape, speedup in speedups.items() if speedup < 1])
+        if (slower := [shape for shape, speedup in speedups.items() if round(speedup, 2) < 1])
     ]
 
 

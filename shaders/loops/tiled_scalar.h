@@ -10,24 +10,38 @@ inline Band first_band(Product product) {
     return Band{0, quads, min(MR_THREADS / quads, product.depth)};
 }
 
-// Adds one part of the depth to each row's sums for a quad of columns.
+// Adds quad k of the depth to each row's sums for a quad of columns.
+template <uint TYPE, uint ROWS>
+inline void add_trip(thread float4* sums, Product product, uint quad_at, uint k) {
+    const uint pitch = product.matrix_pitch, at = block_words(TYPE) * k * pitch + quad_at;
+    const Block block = load_block<TYPE>(product.matrix + at, pitch);
+#pragma unroll
+    for (uint r = 0; r < ROWS; r++) {
+        const uint row = min(r, product.rows - 1);
+        sums[r] = add_block(sums[r], block, product.vectors[row * product.vector_pitch + k]);
+    }
+}
+
+// The same for one part of the depth.
 template <uint TYPE, uint ROWS>
 inline void add_part(thread float4* sums, Product product, uint quad_at, uint part, uint parts) {
     // With the trips counted beforehand, the compiler can start several trips' loads at once.
-    const uint pitch = product.matrix_pitch, trips = ceil_div(product.depth - part, parts);
+    const uint trips = ceil_div(product.depth - part, parts);
+    if (TYPE != W_WIDE && ROWS == 1) {
+        // One row mostly waits for its loads, so narrow weights gain only if more are under way.
+#pragma unroll 4
+        for (uint trip = 0; trip < trips; trip++) {
+            add_trip<TYPE, ROWS>(sums, product, quad_at, trip * parts + part);
+        }
+        return;
+    }
 #if MR_ROWS > 4  // two trips would take so many registers that only one group fits a core
 #pragma unroll 1
 #else
 #pragma unroll 2
 #endif
     for (uint trip = 0; trip < trips; trip++) {
-        const uint k = trip * parts + part, at = block_words(TYPE) * k * pitch + quad_at;
-        const Block block = load_block<TYPE>(product.matrix + at, pitch);
-#pragma unroll
-        for (uint r = 0; r < ROWS; r++) {
-            const uint row = min(r, product.rows - 1);
-            sums[r] = add_block(sums[r], block, product.vectors[row * product.vector_pitch + k]);
-        }
+        add_trip<TYPE, ROWS>(sums, product, quad_at, trip * parts + part);
     }
 }
 

@@ -241,7 +241,7 @@ def _tiled(hardware: Hardware, which: Pass, spec: LayerSpec, B: int, shape: Tile
     work = weights * (6 + 1.85 * shape.rows) + 3 * CELL_INSTRUCTIONS * shape.rows * H
     loaded = (spec.cell.slots * _itemsize(spec) + 4 * bool(spec.proj_size)) * H * P
     busy = hardware.seconds(groups, work, loaded, repeated=True)
-    # A narrow block has fewer bytes, but as many blocks are under way.
+    # A narrow block has fewer bytes, but at least as many blocks are under way.
     waiting = hardware.latency * 4 * weights / (TILED_THREADS * _IN_FLIGHT)
     # While a group waits for its weights, only another on the same core can work.
     seconds = max(busy, waiting) if groups > hardware.cores else busy + waiting
