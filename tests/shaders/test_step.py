@@ -48,6 +48,16 @@ def test_a_step_reads_narrow_weights_and_needs_no_state(gpu, kind, weight_dtype)
         assert step_launches(profile) == 1
 
 
+def test_an_infinite_input_does_not_reach_the_slot_that_is_no_gate(gpu):
+    module = mr.GRU(5, 9, device=gpu, seed=1)
+    case = random_case(module, 1, 3)
+    case["x"][0, 1, 2] = np.inf
+    with preferring(*EVERY_CELL):
+        y, _ = module(case["x"], case["h0"])
+    assert np.isfinite(y).all()
+    assert_close(y, reference(module, **case)["y"])
+
+
 @pytest.mark.parametrize("name", ["emulator", "emulator-direct"])
 @pytest.mark.parametrize(
     ("T", "B", "H", "commands"),
