@@ -26,7 +26,7 @@ RESIDENT, ONE_ROW, FOUR_ROWS, SPREAD = ROUTES = tuple(
     f"scan {name}" for name in ("resident", "by one row", "by four rows", "spread")
 )
 
-_THREADS, _ROWS, _ACROSS = 256, 4, 4
+_THREADS, _ROWS = 256, 4
 # Up to this many weights, as in an LSTM of 256 units, launches never grow with T.
 _MOST_UNSPREAD = 1 << 18
 _MOST_ROW_FLOATS = (32768 - 16 * _THREADS) // 4  # in threadgroup memory, beside the partial sums
@@ -40,24 +40,31 @@ class _Route(NamedTuple):
     step_seconds: float  # on the GPU
 
 
-def tiled_shader(cell: TracedCell, can_spread: bool) -> Shader:
-    tile = {"DOWN": 1, "ACROSS": _ACROSS, "LANES": 1, "AHEAD": 2} if can_spread else {}
-    return _shader(cell, "tiled", ROWS=_ROWS, CAN_SPREAD=can_spread, **tile)
+def tiled_shader(cell: TracedCell, is_backward: bool, can_spread: bool) -> Shader:
+    across = _across(cell.code(is_backward))
+    tile = {"DOWN": 1, "ACROSS": across, "LANES": 1, "AHEAD": 2, "SIDE_BY_SIDE": 2}
+    macros = {"ROWS": _ROWS, "CAN_SPREAD": can_spread} | (tile if can_spread else {})
+    return _shader(cell, is_backward, "tiled", **macros)
 
 
-def resident_shader(cell: TracedCell, hardware: Hardware) -> Shader | None:
+def resident_shader(cell: TracedCell, is_backward: bool, hardware: Hardware) -> Shader | None:
     """None unless a row fits threadgroup memory, and half of the weights fit the registers."""
     kept = 4 if hardware.is_apple else 12  # blocks of 16 weights, as in the built-in loops
-    passes = [code for code in (cell.forward, cell.backward) if code]
-    floats = max(code.work + 1 + sum(map(code.reach, metal.INPUTS)) for code in passes)
-    if floats > _MOST_ROW_FLOATS or cell.forward.multiply_adds > 2 * 16 * kept * _THREADS:
+    code = cell.code(is_backward)
+    floats = code.work + 1 + sum(map(code.reach, metal.INPUTS))
+    if floats > _MOST_ROW_FLOATS or code.multiply_adds > 2 * 16 * kept * _THREADS:
         return None
-    return _shader(cell, "resident", ROWS=1, KEPT=kept, ROW_FLOATS=floats)
+    return _shader(cell, is_backward, "resident", ROWS=1, KEPT=kept, ROW_FLOATS=floats)
 
 
-def _shader(cell: TracedCell, loop: str, **macros: int) -> Shader:
-    header, trains = metal.header(cell), cell.backward is not None
-    return variant("scan", _THREADS, header, CELL=cell.name, LOOP=loop, TRAINS=trains, **macros)
+def _shader(cell: TracedCell, is_backward: bool, loop: str, **macros: int) -> Shader:
+    names = {"CELL": cell.name, "PASS": "Backward" if is_backward else "Forward", "LOOP": loop}
+    return variant("scan", _THREADS, metal.header(cell), **names, **macros)
+
+
+def _across(code: Pass) -> int:
+    """The quads of columns in a spread tile. Wide products have tiles enough with more of them."""
+    return 8 if any(product.width > 1024 for product in code.products) else 4
 
 
 def plan(
@@ -71,14 +78,14 @@ def plan(
         if array:
             runtime.check_array(array.shape[-2:], FLOAT32, "an input of the loop")
     runtime.check_array((B, code.work), FLOAT32, "the loop's own memory")
-    shader, route = _choose(runtime.hardware, scan.cell, code, B)
+    shader, route = _choose(runtime.hardware, scan.cell, scan.is_backward, B)
     is_spread = route.name == SPREAD
 
     packed, work = _packed(builder, runtime, scan, copy), builder.scratch((B, code.work), FLOAT32)
     assert given.initial
     rows = _ROWS if route.name == FOUR_ROWS else 1
     views = given._replace(initial=given.initial[None])[1:]
-    fields = pack(T, B, int(scan.is_backward), int(scan.runs_back), int(is_spread), rows)
+    fields = pack(T, B, int(scan.runs_back), int(is_spread), rows)
     fields += params.offsets(given.lengths) + b"".join(map(params.view, views))
     trips, seconds = range(T * route.trips + is_spread), route.step_seconds / route.trips
     launches = dispatch(shader, range(route.groups), seconds, trips, is_spread)
@@ -106,8 +113,11 @@ def _packed(
     return packed
 
 
-def _choose(hardware: Hardware, cell: TracedCell, code: Pass, B: int) -> tuple[Shader, _Route]:
-    if preferred().isdisjoint(ROUTES[1:]) and (resident := resident_shader(cell, hardware)):
+def _choose(
+    hardware: Hardware, cell: TracedCell, is_backward: bool, B: int
+) -> tuple[Shader, _Route]:
+    code, resident = cell.code(is_backward), resident_shader(cell, is_backward, hardware)
+    if resident and preferred().isdisjoint(ROUTES[1:]):
         return resident, _in_one_launch(hardware, code, B, RESIDENT)  # which is an upper bound
     can_spread = cell.forward.multiply_adds > _MOST_UNSPREAD or SPREAD in preferred()
     routes = [_in_one_launch(hardware, code, B, name) for name in (ONE_ROW, FOUR_ROWS)]
@@ -118,7 +128,7 @@ def _choose(hardware: Hardware, cell: TracedCell, code: Pass, B: int) -> tuple[S
         return route.step_seconds + (route.name == SPREAD) * route.trips * hardware.series_seconds
 
     asked = [route for route in routes if route.name in preferred()]
-    return tiled_shader(cell, can_spread), min(asked or routes, key=seconds)
+    return tiled_shader(cell, is_backward, can_spread), min(asked or routes, key=seconds)
 
 
 def _stages_seconds(hardware: Hardware, code: Pass, groups: int, rows: int) -> float:
@@ -137,12 +147,12 @@ def _in_one_launch(hardware: Hardware, code: Pass, B: int, name: str) -> _Route:
 
 
 def _spread(hardware: Hardware, code: Pass, B: int) -> _Route:
-    groups, seconds = B, _stages_seconds(hardware, code, B, 1)
+    groups, seconds, across = B, _stages_seconds(hardware, code, B, 1), _across(code)
     for phase in code.phases[:-1]:
-        slices = sum(ceil_div(quads(product.width), _ACROSS) for product in phase.products)
+        slices = sum(ceil_div(quads(product.width), across) for product in phase.products)
         tiles, depth = slices * ceil_div(B, _ROWS), max(product.depth for product in phase.products)
         seconds += hardware.seconds(
-            tiles, 9 * _ROWS * _ACROSS * depth, 4 * depth * (4 * _ACROSS + _ROWS)
+            tiles, 9 * _ROWS * across * depth, 4 * depth * (4 * across + _ROWS)
         )
         groups = max(groups, tiles)
     return _Route(SPREAD, groups, 2 * (len(code.phases) - 1), seconds)

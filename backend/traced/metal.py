@@ -39,9 +39,7 @@ def header(cell: TracedCell) -> str:
         f"enum {{ Y_WIDTH = {cell.y}, SAVED_WIDTH = {cell.saved}, GRADS_WIDTH = {cell.grads} }};",
         *_pass("Forward", cell.forward),
     ]
-    lines += (
-        _pass("Backward", cell.backward) if cell.backward else ["", "typedef Forward Backward;"]
-    )
+    lines += _pass("Backward", cell.backward) if cell.backward else []
     return "\n".join(lines) + "\n"
 
 
@@ -62,7 +60,8 @@ def _pass(name: str, code: Pass) -> Iterator[str]:
     largest = weights.index(max(weights)) if weights else 0
     rounds = [number for number, phase in enumerate(code.phases) for _ in phase.products]
     counts = f"ROUNDS = {len(code.phases) - 1}, PRODUCTS = {len(rounds)}, LARGEST = {largest}"
-    yield from ("", f"struct {name} {{", f"    enum {{ {sizes}, WORK = {code.work} }};")
+    yield from ("", f"struct {name} {{", f"    enum {{ IS_BACKWARD = {int(name == 'Backward')} }};")
+    yield f"    enum {{ {sizes}, WORK = {code.work} }};"
     yield f"    enum {{ {read} }};  // the columns that it reads"
     yield from (f"    enum {{ {counts} }};", "};")
 

@@ -67,7 +67,9 @@ inline float reduced(float4 a) {
     return low.value;
 }
 
-inline void share(Row row, uint index, float part) { row.partial[index * MR_THREADS + row.tid] = part; }
+inline void share(Row row, uint index, float part) {
+    row.partial[index * MR_THREADS + row.tid] = part;
+}
 
 template <typename Reduction>
 inline void collect(Row row, uint index, uint offset) {
@@ -76,7 +78,9 @@ inline void collect(Row row, uint index, uint offset) {
     parts += (index * MR_THREADS + row.tid - row.lane) / 4;
     Reduction own;
 #pragma unroll 8
-    for (uint i = 0; i < row.lanes / 4; i += COLLECTORS) own.take(reduced<Reduction>(parts[i + row.lane]));
+    for (uint i = 0; i < row.lanes / 4; i += COLLECTORS) {
+        own.take(reduced<Reduction>(parts[i + row.lane]));
+    }
     row.work[offset + row.lane] = own.value;
 }
 

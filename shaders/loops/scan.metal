@@ -23,7 +23,6 @@ kernel void scan(constant Params& p [[buffer(0)]],
     const Buffers a = {lengths, ends,   steps,  fixed,       initial, saved,
                        grad_y,  packed, result, final_state, work,    partial};
     const Lane own = lane_of(p, a, p.range.first_group + group, tid);
-    if (MR_TRAINS && p.is_backward) take_trips<Backward>(p, a, own);
-    else take_trips<Forward>(p, a, own);
+    take_trips(p, a, own);
     finish_group(stamps, group, tid);
 }

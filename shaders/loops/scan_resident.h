@@ -27,7 +27,6 @@ struct Early {
     }
 };
 
-template <typename Pass>
 struct EarlyInputs {
     Early<1> ends;
     Early<Pass::STEPS> steps;
@@ -67,7 +66,8 @@ inline void keep(thread Block* kept, Buffers a, Multiplication m, uint tid) {
 }
 
 // As in tiled_scalar.h. The first `kept_trips` blocks of the first band are in `kept`.
-inline void multiply(Buffers a, Row row, Multiplication m, thread const Block* kept, uint kept_trips) {
+inline void multiply(Buffers a, Row row, Multiplication m, thread const Block* kept,
+                     uint kept_trips) {
     threadgroup const float* left = (m.from_state ? row.state : row.work) + m.left;
     threadgroup const float4* vector = (threadgroup const float4*)left;
     for (Band band = first_band(m); band.first < m.width; band.first += band.quads) {
@@ -96,32 +96,31 @@ inline void multiply(Buffers a, Row row, Multiplication m, thread const Block* k
     }
 }
 
-template <typename Pass>
 inline void take_trips(constant Params& p, Buffers a, Lane own) {
     own.lane = own.tid, own.lanes = MR_THREADS;  // the same, as constants
     threadgroup float* work = (threadgroup float*)(a.partial + MR_THREADS);
     device float* between_launches = a.work + own.b * Pass::WORK;
-    EarlyInputs<Pass> early;
+    EarlyInputs early;
     early.load(p, a, own, time_at(p, p.range.first));
     Block kept[MR_KEPT];
     if (Pass::PRODUCTS > 0) keep(kept, a, multiplication(Pass(), Pass::LARGEST), own.tid);
-    if (p.range.first == 0) begin_row<Pass>(p, a, own, work);
+    if (p.range.first == 0) begin_row(p, a, own, work);
     else for (uint j = own.tid; j < Pass::WORK; j += MR_THREADS) work[j] = between_launches[j];
 
     for (uint step = p.range.first; step < p.range.last; step++) {
         const Inputs in = early.store(work + Pass::WORK, own.tid);
         early.load(p, a, own, time_at(p, min(step + 1, p.T - 1)));
-        const Row row = row_at<Pass>(p, a, own, time_at(p, step), in, work);
+        const Row row = row_at(p, a, own, time_at(p, step), in, work);
         wait_for_group();
 #pragma unroll
         for (uint index = 0; index < Pass::PRODUCTS; index++) {
             const Multiplication m = multiplication(Pass(), index);
-            const bool starts_round = index == 0 || multiplication(Pass(), index - 1).round != m.round;
-            if (starts_round) take_phase(Pass(), m.round, row);
+            const bool is_first = index == 0 || multiplication(Pass(), index - 1).round != m.round;
+            if (is_first) take_phase(Pass(), m.round, row);
             multiply(a, row, m, kept, index == Pass::LARGEST ? MR_KEPT : 0);
         }
-        finish_step<Pass>(p, own, row);
+        finish_step(own, row);
     }
-    if (p.range.last == p.T) finish_row<Pass>(p, a, own, work);
+    if (p.range.last == p.T) finish_row(p, a, own, work);
     else for (uint j = own.tid; j < Pass::WORK; j += MR_THREADS) between_launches[j] = work[j];
 }

@@ -54,8 +54,8 @@ def test_each_route_on_the_cpu(name, spoiled_scratch):
 def test_each_route_on_a_gpu(gpu, name, spoiled_scratch):
     is_resident = name == scan.RESIDENT
     found = on_route(name, gpu, 390 if is_resident else 1030, reverse=name == scan.FOUR_ROWS)
-    [(kernel, launches)] = found.items()
-    assert launches > 2 and ("resident" in kernel) == is_resident
+    launches = sum(found.values())
+    assert launches > 2 and {"resident" in kernel for kernel in found} == {is_resident}
     assert (launches > 2 * 4 * 4) == (name == scan.SPREAD)
 
 
@@ -85,8 +85,12 @@ def test_the_generated_metal_passes_the_lint(route):
     with torch.set_grad_enabled(not has_all):
         own(torch.randn(2, 3, 37), (torch.randn(3, 37), torch.randn(3, 6)))
     cell, hardware = layer._latest[own].cell, registry.get("emulator").hardware
-    tiled, resident = scan.tiled_shader(cell, has_all), scan.resident_shader(cell, hardware)
-    assert lint((resident if route == scan.RESIDENT else tiled).source()) == []
+    for is_backward in (False,) if has_all else (False, True):
+        resident = scan.resident_shader(cell, is_backward, hardware)
+        shader = (
+            resident if route == scan.RESIDENT else scan.tiled_shader(cell, is_backward, has_all)
+        )
+        assert lint(shader.source()) == []
 
 
 def test_random_cells_are_clean(device):

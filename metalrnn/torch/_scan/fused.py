@@ -65,10 +65,12 @@ def _apart(whole: Tensor, form: Any) -> list[Tensor]:
     values = [*leaves(form, Value)]
     widths = [value.size // value.shape[0] for value in values]
     parts = torch.ops.aten.split_with_sizes_copy(whole, widths, -1) if values[1:] else [whole]
-    return [
-        (part if len(v.shape) == 2 else part.reshape(*part.shape[:-1], *v.shape[1:])).to(v.dtype)
-        for part, v in zip(parts, values, strict=True)
-    ]
+    return [*map(_like, parts, values)]
+
+
+def _like(part: Tensor, value: Value) -> Tensor:
+    part = part if len(value.shape) == 2 else part.reshape(*part.shape[:-1], *value.shape[1:])
+    return part if part.dtype is value.dtype else part.to(value.dtype)
 
 
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
@@ -108,13 +110,14 @@ class _Scan(torch.autograd.Function):
         code = loop.trace.cell.backward
         assert code
         ctx.loop = loop
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(
             lengths, ends, steps if code.reach("steps") else None, fixed, saved, *matrices
         )
         return y, final
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_final: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_y: Any, grad_final: Any) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError(
                 "Scan has no second derivatives, so create_graph=True cannot pass through it: "
@@ -122,11 +125,16 @@ class _Scan(torch.autograd.Function):
             )
         loop, trace, places = ctx.loop, ctx.loop.trace, ctx.loop.trace.gradients
         lengths, ends, steps, fixed, saved, *matrices = ctx.saved_tensors
+        (T, B, _), code = saved.shape, trace.cell.backward
+        if grad_y is None:
+            grad_y = saved.new_zeros(trace.cell.y).expand(T, B, -1)
+        if grad_final is None:
+            grad_final = trace.zero.expand(B, code.state)
         arrays = lengths, ends, steps, fixed, grad_final, saved, _dense(grad_y), *matrices
         grads, final = loop.launch("backward", 0, arrays)
 
         widths = [value.size // value.shape[0] for value in trace.inputs.state]
-        *found, totals = final.split([*widths, trace.cell.backward.totals], 1)
+        *found, totals = final.split_with_sizes([*widths, code.totals], 1)
         found += [place and grads[..., place] for place in places.steps]
         if any(places.fixed) and not any(operand.inner for operand in trace.fixed):
             totals = totals.sum(0)  # autograd would do so for each by itself
@@ -144,5 +152,5 @@ def _matrix_gradients(
     if place is None:
         return [None] * len(parts)
     left, grad = saved.flatten(0, 1)[:, place[0]], grads.flatten(0, 1)[:, place[1]]
-    whole = (grad.T @ left).T if matrix.stride(0) == 1 else left.T @ grad
-    return whole.split([part.shape[1] for part in parts], 1)  # type: ignore[no-any-return]
+    whole = grad.t().mm(left).t() if matrix.stride(0) == 1 else left.t().mm(grad)
+    return whole.split_with_sizes([part.shape[1] for part in parts], 1) if parts[1:] else [whole]
