@@ -24,7 +24,7 @@ _REQUIRED = 0.95
 @click.argument("only", nargs=-1)
 @click.option("--count", type=click.IntRange(1), default=160, help="Mutants that compile.")
 @click.option("--seed", default=0, help="Picks the mutants and the cases.")
-@click.option("--seconds", default=40.0, help="Processor time for each mutant.")
+@click.option("--seconds", default=40.0, help="Processor time for each mutant and target.")
 @click.option("--survey", type=click.IntRange(0), default=2500, help="Cases to run unbroken first.")
 @click.option("--jobs", type=click.IntRange(1), default=os.cpu_count(), help="Mutants at a time.")
 def main(
@@ -40,7 +40,8 @@ def main(
     verdicts = []
     with tempfile.TemporaryDirectory(prefix="metalrnn-cache-") as cache:
         os.environ.setdefault("METALRNN_CACHE_DIR", cache)  # keep broken kernels out of the user's
-        judge = functools.partial(trial.judge, known=trial.survey(seed, survey), limit=seconds)
+        surveys = [trial.survey(seed, survey, target) for target in (trial.EMULATOR, trial.DROP_IN)]
+        judge = functools.partial(trial.judge_in_turn, surveys=surveys, limit=seconds)
         for verdict in _verdicts(iter(mutants), judge, count, jobs):
             verdicts.append(verdict)
             click.echo(

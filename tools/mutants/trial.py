@@ -14,12 +14,13 @@ from tqdm import tqdm
 
 import metalrnn
 from metalrnn._tools.fuzz.case import Case, Recurrent
+from metalrnn._tools.fuzz.checker import Outcome
 from metalrnn._tools.fuzz.stream import Stream
 from metalrnn._tools.fuzz.worker import Target, Worker
 from metalrnn.backend.gpu import catalog
 from tools.mutants.mutations import Mutant
 
-_EMULATOR = Target("emulator")
+EMULATOR, DROP_IN = Target("emulator"), Target(source="tools.mutants.drop_in:LSTM")
 # The emulator's own watchdog counts processor time, so a busy machine cannot kill a mutant.
 _STARTUP = "from metalrnn.backend import emulator\nemulator.WATCHDOG_SECONDS = 15.0\n"
 _TIMEOUT = 3600.0
@@ -31,6 +32,13 @@ class Survey(NamedTuple):
 
     seed: int
     reached: list[frozenset[str]]
+    target: Target = EMULATOR
+
+    def takes(self, case: Case) -> bool:
+        """The drop-in gets only the cases that the device cannot."""
+        calls = [call for call in case if isinstance(call, Recurrent)]
+        only_in_torch = any(call.packed or call.weight_dtype == "bfloat16" for call in calls)
+        return only_in_torch or self.target == EMULATOR
 
 
 class Verdict(NamedTuple):
@@ -41,24 +49,29 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-def survey(seed: int, cases: int) -> Survey:
-    reached = []
-    with Worker(_EMULATOR, _TIMEOUT) as worker:
+def survey(seed: int, cases: int, target: Target) -> Survey:
+    known = Survey(seed, [], target)
+    with Worker(target, _TIMEOUT) as worker:
         stream = Stream(worker.abilities, seed)
         for number in tqdm(range(cases), "Unbroken shaders", leave=False, disable=None):
-            outcome = worker.run(stream[number])
+            outcome = worker.run(case) if known.takes(case := stream[number]) else Outcome()
             if outcome.problem is not None:
                 raise RuntimeError(f"case {number + 1} fails without a mutant: {outcome.problem}")
-            reached.append(frozenset(outcome.kernels))
-    return Survey(seed, reached)
+            known.reached.append(frozenset(outcome.kernels))
+    return known
+
+
+def judge_in_turn(mutant: Mutant, surveys: list[Survey], limit: float) -> Verdict:
+    """A mutant that survives one target meets the next."""
+    for known in surveys:
+        if (verdict := judge(mutant, known, limit)).result != "survived":
+            break
+    return verdict
 
 
 def judge(mutant: Mutant, known: Survey, limit: float) -> Verdict:
     start, count = time.process_time(), 0
-    target = _EMULATOR
-    if not _variants_with(mutant.file):  # only traced cells use it
-        target, known = target._replace(cells=True), Survey(known.seed, [])
-    with _planted(mutant), Worker(target, _TIMEOUT) as worker:
+    with _planted(mutant), Worker(known.target, _TIMEOUT) as worker:
         for count, case in enumerate(
             _cases(mutant, known, Stream(worker.abilities, known.seed)), 1
         ):
@@ -92,7 +105,7 @@ def _cases(mutant: Mutant, known: Survey, stream: Stream) -> Iterator[Case]:
     yield from slow
     for number in itertools.count(len(known.reached)):
         case = stream[number]
-        if case[0].kind in kinds or not kinds:
+        if known.takes(case) and (case[0].kind in kinds or not kinds):
             yield case
 
 
