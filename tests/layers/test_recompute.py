@@ -47,6 +47,12 @@ def test_any_length_and_any_absent_argument(device, T, left_out):
     check(module, {name: array for name, array in case.items() if name not in left_out})
 
 
+def test_a_windows_boundaries_may_take_several_threadgroups(gpu, rng):
+    module, T, B = mr.RNN(2, 3, bidirectional=True, device=gpu, seed=0), 6, 101
+    bounds = {"lengths": rng.integers(0, T + 1, B), "resets": rng.random((T, B)) < 0.3}
+    check(module, random_case(module, T, B) | bounds)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_long_call_uses_every_checkpoint(dtype, rng):
     module = mr.LSTM(4, 6, bidirectional=True, device="cpu", dtype=dtype, seed=0)
