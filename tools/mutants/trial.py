@@ -38,7 +38,7 @@ class Survey(NamedTuple):
         """The drop-in gets only the cases that the device cannot."""
         calls = [call for call in case if isinstance(call, Recurrent)]
         only_in_torch = any(call.packed or call.weight_dtype == "bfloat16" for call in calls)
-        return only_in_torch or self.target == EMULATOR
+        return only_in_torch or self.target != DROP_IN
 
 
 class Verdict(NamedTuple):
@@ -63,6 +63,8 @@ def survey(seed: int, cases: int, target: Target) -> Survey:
 
 def judge_in_turn(mutant: Mutant, surveys: list[Survey], limit: float) -> Verdict:
     """A mutant that survives one target meets the next."""
+    if not _variants_with(mutant.file):  # only traced cells use it
+        surveys = [Survey(surveys[0].seed, [], EMULATOR._replace(cells=True))]
     for known in surveys:
         if (verdict := judge(mutant, known, limit)).result != "survived":
             break

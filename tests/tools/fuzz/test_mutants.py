@@ -32,12 +32,12 @@ def test_the_selection_is_seeded_and_has_every_kind():
 
 @pytest.mark.parametrize(
     ("replacement", "limit", "result"),
-    [("true", 60, "killed"), ("(", 60, "does not compile"), ("p.size > n", 3, "survived")],
+    [("true", 60, "killed"), ("(", 60, "does not compile"), ("p.last > n", 3, "survived")],
 )
 def test_only_a_fault_that_compiles_is_a_kill(replacement, limit, result):
     lines = shaders.read("tensors/dropout.metal").splitlines()
-    (index,) = (i for i, line in enumerate(lines) if "n < p.size" in line)
-    text = lines[index].replace("n < p.size", replacement)
+    (index,) = (i for i, line in enumerate(lines) if "n < p.last" in line)
+    text = lines[index].replace("n < p.last", replacement)
     mutant = Mutant("tensors/dropout.metal", index + 1, 1, "bound dropped", text)
     assert trial.judge(mutant, trial.Survey(0, []), limit).result == result
 
