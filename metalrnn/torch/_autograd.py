@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
-from metalrnn.torch import _derivatives, _internals, _onnx, _operators
+from metalrnn.torch import _derivatives, _equations, _internals, _onnx, _operators
 from metalrnn.torch._call import Inputs, Options, result_count, widened
 from metalrnn.torch._engine import Engine, engine
 from metalrnn.torch._storages import NoMemoryError
@@ -35,6 +35,8 @@ def run(options: Options, inputs: Inputs) -> Sequence[Tensor]:
             return results
         except NoMemoryError:  # perhaps a wrapper, which the dispatcher knows how to open
             pass
+    if not is_compiling() and _equations.is_a_cells_step(options, inputs):
+        return _equations.run(options, widened(inputs))
     if _onnx.is_exporting():
         return _onnx.run(options, widened(inputs))
     # The compiler and torch.jit.trace take the operator's own derivative. The trace must be the

@@ -1,8 +1,12 @@
 """A call in plain torch operations, a step at a time, which autograd can differentiate at will.
 
-Only the derivatives that the kernels lack use it. Its dropout masks are the kernels'.
+It serves the derivatives that the kernels lack, and modules inside a cell that `Scan` traces. Its
+dropout masks are the kernels'.
 """
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -11,11 +15,13 @@ from torch.nn.functional import linear
 
 from metalrnn.backend.axes import PACKED
 from metalrnn.backend.dropout import threshold_and_scale
-from metalrnn.backend.program import FIRST_WEIGHT
+from metalrnn.backend.program import FIRST_WEIGHT, LENGTHS
 from metalrnn.torch import _cells
 from metalrnn.torch._call import (
     Inputs,
     Options,
+    check_alike,
+    check_shapes,
     initial_state,
     results_as_given,
     time_major,
@@ -24,6 +30,28 @@ from metalrnn.torch._call import (
 )
 
 _LOW_32 = 0xFFFFFFFF
+
+_is_in_a_cell = ContextVar("is_in_a_cell", default=False)
+
+
+@contextlib.contextmanager
+def inside_a_cell() -> Iterator[None]:
+    """While `Scan` runs a cell, whose operations it has to see."""
+    token = _is_in_a_cell.set(True)
+    try:
+        yield
+    finally:
+        _is_in_a_cell.reset(token)
+
+
+def is_a_cells_step(options: Options, inputs: Inputs) -> bool:
+    """Whether this call is a single step, with no lengths or resets, inside such a cell."""
+    if not _is_in_a_cell.get() or any(t is not None for t in inputs[LENGTHS:FIRST_WEIGHT]):
+        return False
+    x = inputs[0]
+    check_shapes(options, inputs)
+    check_alike(inputs, x.dtype, x.device)
+    return len(time_major(options.axes, x)) == 1
 
 
 class _Steps(NamedTuple):

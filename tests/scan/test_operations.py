@@ -21,6 +21,7 @@ SMOOTH = [
     lambda h: F.softplus(h, 2, 1),
     lambda h: torch.tan(h / 8),
     lambda h: torch.atanh(h / 8),
+    lambda h: torch.asin(h / 5) + 2 * torch.acos(h / 5) + h.asinh() + (h * h + 1.5).acosh(),
     lambda h: torch.logit(h.sigmoid(), 0.2),
     lambda h: torch.atan2(h, (5 * h).sin()),
     lambda h: torch.hypot(h, h.cos()),
@@ -46,6 +47,17 @@ KINKED = [
     lambda h: h * h.clamp(-1, 1).amax(1, keepdim=True) + h.amin(1, keepdim=True),
     lambda h: F.normalize(h * 0, dim=1, eps=0.5) + (h * 0).std(1, keepdim=True),
 ]
+WITH_TIES = [
+    lambda h: h.clamp(-1, 1).max(1, keepdim=True)[0] * h.round().min(1)[1][:, None],
+    lambda h: torch.stack([h, -h, h.abs()], 1).min(1)[0] + torch.stack([h, -h, h], 1).max(1)[0],
+    lambda h: torch.stack([h, -h, h.abs(), h], 1).amax(1),
+    lambda h: h.round().repeat(1, 6).view(-1, 36, 2).amax(2),
+    lambda h: h.view(-1, 3, 4).clamp(-3, 3).argmax(2) + 4.0 * h.abs().view(-1, 3, 4).argmin(-1),
+    lambda h: h * (h == 0).any(1, keepdim=True) + 2 * h * (h > -9).all(1, keepdim=True),
+    lambda h: h * (h > -9).amin(1, True) + h * (h > -8).min(1, True)[0] + h.long().nan_to_num(),
+    lambda h: torch.fmax(h, -h) + 2 * torch.fmin(h, h * 0),
+    lambda h: h.masked_fill(h > 1, math.nan).masked_fill(h < -1, -math.inf).nan_to_num(2, 3, 4),
+]
 ALONG_A_ROW = [
     lambda h: h - h.mean(-1, keepdim=True) + h.sum(1)[:, None],
     lambda h: h * h.var(1, keepdim=True) + h.std(1, keepdim=True, unbiased=False),
@@ -59,6 +71,8 @@ ALONG_A_ROW = [
     ),
     lambda h: F.pad(h[:, 2:], (3, -1), value=0.5) + h[:, ::2].tile(2) + F.glu(h).repeat(1, 2),
     lambda h: h[:, [*range(5, H), *range(5)]] + torch.stack(h.chunk(2, 1), 2).flatten(1),
+    lambda h: (h.view(-1, 3, 4).tril() + 2 * h.view(-1, 3, 4).triu(2)).flatten(1),
+    lambda h: F.cosine_similarity(h.view(-1, 3, 4), h[:, None, 2:6] * 2, dim=2, eps=2),
     lambda h: torch.stack([h, h * h]).transpose(0, 1)[:, 1] + h.T.T,
     lambda h: torch.einsum("bi,bj->bij", h[:, :3], h[:, 3:7]).flatten(1),
     lambda h: (h.view(-1, 3, 4) @ h.view(-1, 4, 3)).sum(1).repeat(1, 4),
@@ -80,9 +94,10 @@ def test_smooth_functions_in_float64():
     compare(torch.add, torch.randn(1, B, H), torch.randn(B, H), dtype=torch.float64, output=output)
 
 
-def test_functions_at_their_kinks(device):
+@pytest.mark.parametrize("functions", [KINKED, WITH_TIES], ids=["kinks", "ties"])
+def test_functions_at_their_kinks_and_ties(device, functions):
     halves = torch.arange(-18, 18).view(B, H) / 2
-    each_of(KINKED, device, halves.T.reshape(B, H))
+    each_of(functions, device, halves.T.reshape(B, H))
 
 
 def test_sums_norms_and_shuffles_along_a_row(device):
@@ -98,6 +113,10 @@ def test_extreme_values_keep_their_relative_accuracy_and_their_nans(device):
         torch.sigmoid,
         F.hardtanh,
         lambda h: h * (h > 0),
+        *(torch.asin, torch.acos, torch.asinh, torch.acosh),
+        lambda h: torch.fmax(h, -h.flip(1)) + torch.fmin(h, h.flip(1)) / 4,
+        lambda h: torch.stack([h, h.flip(1)], 1).max(1)[0],
+        lambda h: torch.stack([h, h.flip(1)], 1).amax(1),
     )
     sizes = [0, 1e-30, 1e-6, 0.2, 0.3, 0.999, 1, 30, 80, 1e4, 1e30, math.inf, math.nan]
     state = torch.tensor([sizes, [-size for size in sizes]])
@@ -112,6 +131,30 @@ def test_extreme_values_keep_their_relative_accuracy_and_their_nans(device):
 def test_torchs_own_cells(device, kind):
     state = tuple(torch.randn(2, B, H)) if kind is nn.LSTMCell else torch.randn(B, H)
     compare(kind(I, H), torch.randn(T, B, I), state, device=device, **ragged())
+
+
+class Stacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.GRUCell(I, H), nn.LSTM(H, H, 2)
+        self.mixer = nn.Bilinear(I, H, H)
+
+    def forward(self, x, state):
+        low, *high = state
+        low = self.first(x, low)
+        high = tuple(part.transpose(0, 1) for part in high)
+        _, high = self.second(self.mixer(x, low)[None], high)
+        return low, *(part.transpose(0, 1) for part in high)
+
+
+def test_our_own_modules_take_a_step_inside_a_cell():
+    given = torch.randn(T, B, I), (torch.randn(B, H), *torch.randn(2, B, 2, H))
+    cell = Stacked()
+    with mt.install():
+        compare(cell, *given, output=lambda state: state, **ragged())
+    mt.convert(cell)
+    assert isinstance(cell.first, mt.GRUCell) and isinstance(cell.second, mt.LSTM)
+    compare(cell, *given, output=lambda state: state, **ragged())
 
 
 class Deep(nn.Module):

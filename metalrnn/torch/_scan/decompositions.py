@@ -49,6 +49,17 @@ def _norm(x: Tensor, p: float = 2, dim: Axes = None, keepdim: bool = False, **_:
     return _root(((x if p == 2 else x.abs()) ** p).sum(dim, keepdim), p)
 
 
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """Torch's own clamps the norms in place, unseen by autograd, so it cannot be recorded."""
+
+    def unit(x: Tensor) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(x, 2, dim, True)
+        return x / (norm + (norm.clamp_min(eps) - norm).detach())
+
+    first, second = map(unit, torch.broadcast_tensors(x1, x2))
+    return (first * second).sum(dim)
+
+
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
@@ -104,6 +115,66 @@ def _softmax(x: Tensor, dim: int, _: bool) -> Tensor:
 def _log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
     shifted = x - x.detach().amax(dim, True)
     return shifted - shifted.exp().sum(dim, True).log()
+
+
+def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The first of the largest values, or the first NaN."""
+    if dim is None:
+        return NotImplemented
+    is_largest = (x == x.amax(dim, True)) | x.isnan()
+    return torch.where(is_largest, _positions(x, dim), x.shape[dim]).amin(dim, keepdim)
+
+
+def _positions(x: Tensor, dim: int) -> Tensor:
+    return torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (~dim % x.dim()))
+
+
+def _max(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """Along an axis, the whole gradient goes to one of the values that tie."""
+    if dim is None:
+        return x.amax()
+    index = _argmax(x.detach(), dim, True)
+    value = torch.where(_positions(x, dim) == index, x, 0).sum(dim, keepdim).to(x.dtype)
+    return value, index if keepdim else index.squeeze(dim)
+
+
+def _min(x: Tensor, *along: Any) -> Any:
+    if not along:
+        return x.amin()
+    value, index = _max(_mirrored(x), *along)
+    return _mirrored(value), index
+
+
+def _mirrored(x: Tensor) -> Tensor:
+    """The largest value becomes the smallest."""
+    return ~x if x.dtype is torch.bool else -x
+
+
+def _count_true(x: Tensor, dim: int | Axes = None, keepdim: bool = False) -> Tensor:
+    return x.bool().sum(dim, keepdim)
+
+
+def _nan_to_num(x: Tensor, nan: Any = None, high: Any = None, low: Any = None) -> Tensor:
+    if not x.is_floating_point():
+        return x
+    most = torch.finfo(x.dtype).max
+    x = torch.where(x.isnan(), nan or 0, x)
+    x = torch.where(x == math.inf, most if high is None else high, x)
+    return torch.where(x == -math.inf, -most if low is None else low, x)
+
+
+def _triangle(part: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def kept(x: Tensor, diagonal: int = 0) -> Tensor:
+        return torch.where(part(x.new_ones(x.shape[-2:], dtype=torch.bool), diagonal), x, 0)
+
+    return kept
+
+
+def _trilinear(a: Tensor, weight: Tensor, b: Tensor, *axes: Any) -> Any:
+    """`bilinear`, which is what torch uses it for."""
+    if [*map(list, axes[:4])] != [[1, 3], [0], [1, 2], [2, 3]]:
+        return NotImplemented
+    return (a[:, :, None] * b[:, None]).flatten(1) @ weight.flatten(1).T
 
 
 def _times_matrix(x: Tensor, dim: int, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -166,7 +237,17 @@ IN_THE_LOOP: dict[str, Callable[..., Any]] = {
     "var_mean": _var_mean,
     "std_mean": _std_mean,
     "linalg_vector_norm": _norm,
-    "amin": lambda x, *args: -(-x).amax(*args),
+    "amin": lambda x, *args: _mirrored(_mirrored(x).amax(*args)),
+    "max": _max,
+    "min": _min,
+    "argmax": _argmax,
+    "argmin": lambda x, *along: _argmax(_mirrored(x), *along),
+    "any": lambda *args: _count_true(*args) > 0,
+    "all": lambda x, *along: _count_true(x == 0, *along) == 0,
+    "nan_to_num": _nan_to_num,
+    "tril": _triangle(torch.tril),
+    "triu": _triangle(torch.triu),
+    "_trilinear": _trilinear,
     "native_layer_norm": _layer_norm,
     "_fused_rms_norm": _rms_norm,
     "native_group_norm": _group_norm,

@@ -3,6 +3,7 @@
 Each takes its operator's arguments, with a node in the place of each tensor.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -59,6 +60,18 @@ def _extreme(a: Node, b: Node, a_wins: Node, b_wins: Node) -> Node:
 
 def _maximum(a: Node, b: Node) -> Node:
     return _extreme(a, b, a > b, b > a)
+
+
+def largest(terms: list[Node]) -> Node:
+    """Column by column. As in `amax`, all the terms that tie share the gradient equally."""
+    top = functools.reduce(_maximum, terms)
+
+    def shares(grad: Node) -> list[Node]:
+        hits = [term.equals(top) for term in terms]
+        share = grad / functools.reduce(operator.add, hits)
+        return [hit * share for hit in hits]
+
+    return top.with_gradient(terms, shares)
 
 
 def _clamp(x: Node, min: Any = None, max: Any = None) -> Node:
@@ -153,6 +166,33 @@ def _sinh(x: Node) -> Node:
     return (x.apply("expm1") - (-x).apply("expm1")) * 0.5
 
 
+def _asin(x: Node) -> Node:
+    cosine = ((1 - x) * (1 + x)).apply("sqrt")
+    return _with_slopes((x / (1 + cosine)).apply("atan") * 2, (x, lambda: 1 / cosine))
+
+
+def _acos(x: Node) -> Node:
+    value = _atan2(sine := ((1 - x) * (1 + x)).apply("sqrt"), x)
+    return _with_slopes(value, (x, lambda: -1 / sine))
+
+
+def _asinh(x: Node) -> Node:
+    size, root = abs(x), (x * x + 1).apply("sqrt")
+    value = _log_of_twice_if_huge(size, (size + x * x / (1 + root)).apply("log1p"))
+    return _with_slopes(_sign(x) * value, (x, lambda: 1 / root))
+
+
+def _acosh(x: Node) -> Node:
+    root = (x - 1).apply("sqrt") * (x + 1).apply("sqrt")
+    value = _log_of_twice_if_huge(x, (x - 1 + root).apply("log1p"))
+    return _with_slopes(value, (x, lambda: 1 / root))
+
+
+def _log_of_twice_if_huge(x: Node, otherwise: Node) -> Node:
+    """What asinh and acosh tend to, where their formulas would overflow."""
+    return (x > 1e9).choose(x.apply("log") + math.log(2), otherwise)
+
+
 def _sign(x: Node) -> Node:
     return (x > 0) - (x < 0)
 
@@ -188,6 +228,10 @@ RULES: dict[str, Callable[..., Node]] = {
     "sinh": _sinh,
     "cosh": lambda x: (x.apply("exp") + (-x).apply("exp")) * 0.5,
     "atanh": lambda x: (x.apply("log1p") - (-x).apply("log1p")) * 0.5,
+    "asin": _asin,
+    "acos": _acos,
+    "asinh": _asinh,
+    "acosh": _acosh,
     "atan2": _atan2,
     "hypot": lambda a, b: (a * a + b * b).apply("sqrt"),
     "sign": _sign,
@@ -209,6 +253,8 @@ RULES: dict[str, Callable[..., Node]] = {
     "masked_fill": lambda x, mask, value: mask.choose(value, x),
     "maximum": _maximum,
     "minimum": lambda a, b: _extreme(a, b, a < b, b < a),
+    "fmax": lambda a, b: ((a >= b) + 1 - b.equals(b)).choose(a, b),
+    "fmin": lambda a, b: ((a <= b) + 1 - b.equals(b)).choose(a, b),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),

@@ -4,7 +4,9 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from metalrnn.backend.traced.graph import Graph, Matrix, Node, check_limit, post_order
@@ -111,14 +113,22 @@ class Lowering(Arranger):
         if inner % count:
             raise MixesRows
         groups = columns.reshape(-1, count)
-        if op == "max" or len(groups) <= min(count, _MOST_REDUCTIONS):
-            check_limit("maxima in one call", len(groups), _MOST_REDUCTIONS)
-            result = self.graph.join([self.gather(node, group).reduce(op) for group in groups])
-        elif count == 1 or count <= _MOST_REDUCTIONS and (groups[1:] - groups[:-1] == 1).all():
+        is_few, terms_are_slices = count <= _MOST_REDUCTIONS, (groups[1:] - groups[:-1] == 1).all()
+        if len(groups) <= min(count, _MOST_REDUCTIONS):
+            result = self._each_reduced(node, groups, op)
+        elif op == "max" and is_few and (terms_are_slices or len(groups) > _MOST_REDUCTIONS):
+            result = elementwise.largest([self.gather(node, term) for term in groups.T])
+        elif op == "max":
+            result = self._each_reduced(node, groups, op)
+        elif count == 1 or is_few and terms_are_slices:
             result = functools.reduce(operator.add, [self.gather(node, term) for term in groups.T])
         else:
             result = self.sums(node, groups)
         return Rows(result, inner // count)
+
+    def _each_reduced(self, node: Node, groups: NDArray[np.int64], op: str) -> Node:
+        check_limit("maxima in one call", len(groups), _MOST_REDUCTIONS)
+        return self.graph.join([self.gather(node, group).reduce(op) for group in groups])
 
     def _product(self, call: Call) -> Rows:
         (left, right), shape = call.inputs, call.outputs[0].shape

@@ -44,6 +44,7 @@ class _Methods(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(func, "__name__", "")) in _UNSEEN:
             raise refusal(name, _UNSEEN[name])
+        func = decompositions.cosine_similarity if func is torch.cosine_similarity else func
         return func(*args, **kwargs or {})
 
 

@@ -9,8 +9,9 @@ import torch
 
 from metalrnn.torch import _internals
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
-_LIBRARY_CODE = (*_LIBRARY_FOLDERS, _internals.__file__)
+_LIBRARY_CODE = tuple(
+    os.path.dirname(module.__file__ or "") + os.sep for module in (torch, _internals)
+)
 
 MIXES_ROWS = (
     "it mixes the rows of the batch, and each row must run by itself. Keep the batch on an axis of "

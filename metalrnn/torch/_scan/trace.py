@@ -9,6 +9,7 @@ from torch import Tensor
 
 from metalrnn.backend.traced.cell import Gradients, Step, TracedCell, build
 from metalrnn.backend.traced.graph import TooLarge
+from metalrnn.torch._equations import inside_a_cell
 from metalrnn.torch._scan import side_effects
 from metalrnn.torch._scan.hoisting import Replay
 from metalrnn.torch._scan.lowering import Lowering
@@ -45,7 +46,8 @@ class Forms(NamedTuple):
 
     def step(self, x: list[Tensor], state: Any, constants: list[Tensor]) -> tuple[Any, Any]:
         """One step of the loop that `Scan` stands for: its output, and the new state."""
-        new = self.cell(nested(self.x, x), state, *nested(self.constants, constants))
+        with inside_a_cell():
+            new = self.cell(nested(self.x, x), state, *nested(self.constants, constants))
         _check_new_state(new, state)
         return self.output(new) if self.output else next(leaves(new, Tensor)), new
 
