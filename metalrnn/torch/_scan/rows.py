@@ -97,8 +97,9 @@ class Arranger:
             length = 1 + int(np.argmax(steps[at:] != steps[at])) if steps[at] in (0, 1) else 1
             runs.append(node.slice(int(columns[at]), length if steps[at] else 1).repeat(length))
             at += length
-        if at == len(columns):
-            return self.graph.join(runs)
+        joined = self.graph.join(runs)  # a run that crosses the seam of a join is several
+        if at == len(columns) and len(joined.args) <= max(MAX_RUNS, len(node.args)):
+            return joined
         return self.sums(node, columns[:, None])
 
     def sums(self, node: Node, columns: NDArray[np.int64]) -> Node:
