@@ -3,7 +3,7 @@
 A node of width 1 may meet a node of any width in an elementwise operation. Truth is 1 or 0.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -39,6 +39,7 @@ class Node:
     # "product": (its index in `Graph.matrices`, whether it takes the transpose).
     detail: Any
     differentiable: bool
+    seams: set[int]  # the columns at which a join that it is made from changes parts
 
     def __add__(self, other: Operand) -> "Node":
         return self.graph.apply("add", self, other)
@@ -184,8 +185,16 @@ class Graph:
 
     def _new(self, op: str, args: tuple[Node, ...], width: int, detail: Any, flows: bool) -> Node:
         check_limit("floats in a row of one tensor", width, MAX_WIDTH)
-        self.nodes.append(Node(self, len(self.nodes), op, args, width, detail, flows))
+        seams = {seam for seam in _seams(op, args, detail) if 0 < seam < width}
+        self.nodes.append(Node(self, len(self.nodes), op, args, width, detail, flows, seams))
         return self.nodes[-1]
+
+
+def _seams(op: str, args: tuple[Node, ...], detail: Any) -> Iterator[int]:
+    start = -detail if op == "slice" else 0
+    for arg in args if op != "product" else ():
+        yield from (start + seam for seam in (0, *arg.seams))
+        start += arg.width if op == "join" else 0
 
 
 def check_limit(what: str, count: int, limit: int) -> None:

@@ -203,7 +203,7 @@ def test_a_batch_as_large_as_another_axis_is_still_the_batch(rows):
 
 def test_many_repeats_of_a_join_make_short_code():
     def cell(x, h):
-        wide = torch.cat([h[:, 2:], h.tanh(), h[:, :1], h.sin()], 1).repeat(1, 32)
+        wide = torch.cat([h[:, 2:], h.tanh(), h[:, :1], h.sin()], 1).cos().repeat(1, 32)
         return (x / (wide.abs() + 0.5)).view(-1, 35, 32).mean(2)[:, :H]
 
     compare(cell, torch.randn(T, B, 35 * 32), torch.randn(B, H))

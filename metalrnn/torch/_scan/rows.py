@@ -98,7 +98,7 @@ class Arranger:
             runs.append(node.slice(int(columns[at]), length if steps[at] else 1).repeat(length))
             at += length
         joined = self.graph.join(runs)  # a run that crosses the seam of a join is several
-        if at == len(columns) and len(joined.args) <= max(MAX_RUNS, len(node.args)):
+        if at == len(columns) and len(joined.seams) <= max(MAX_RUNS - 1, len(node.seams)):
             return joined
         return self.sums(node, columns[:, None])
 
