@@ -118,7 +118,7 @@ def _save_what_is_needed(forward: list[Node], results: list[Node], saved: _Colum
     at_hand: set[Node] = set()
     for node in forward:
         is_state = node.op == "read" and node.detail[0] == "state"
-        can_follow = node.op not in _COSTLY and not is_state
+        can_follow = node.op not in _COSTLY and not is_state and not node.is_pinned
         missing = [arg for arg in node.args if arg not in at_hand]
         if node in needed:  # single numbers take less room than what follows from them
             are_numbers = can_follow and all(arg.width == 1 < node.width for arg in missing)

@@ -40,6 +40,7 @@ class Node:
     detail: Any
     differentiable: bool
     seams: set[int]  # the columns at which a join that it is made from changes parts
+    is_pinned: bool = False  # see `pin`
 
     def __add__(self, other: Operand) -> "Node":
         return self.graph.apply("add", self, other)
@@ -90,7 +91,19 @@ class Node:
 
     def reduce(self, op: str) -> "Node":
         """The sum or the maximum along the row."""
+        if op == "max" and self.width > 1:
+            self.pin()
         return self if self.width == 1 else self.graph.node(op, (self,), 1)
+
+    def pin(self) -> None:
+        """Have these values computed once, and read from memory by all that use them.
+
+        A compiler may round one formula differently in two places, and then no value would equal
+        the maximum of them all.
+        """
+        for node in post_order([self], lambda node: node.args if node.op in VIEWS else ()):
+            if node.args and node.op not in (*VIEWS, *REDUCTIONS, "product"):
+                node.is_pinned = True
 
     def slice(self, start: int, width: int) -> "Node":
         if width == self.width and self.op != "product":  # a product may yet grow wider

@@ -1,8 +1,9 @@
 """Cuts the graph of one pass into phases, and writes their code.
 
-A reduction or a product needs all of its argument, so it ends a stage. Each value is computed in
-the first stage that uses it, and kept in `work` if a later one uses it too. Slices and joins turn
-into offsets, so that the gates of an LSTM, say, all meet in one loop over its hidden units.
+A reduction or a product needs all of its argument, so it ends a stage, as a pinned value does.
+Any other value is computed in the first stage that uses it, and kept in `work` if a later one uses
+it too. Slices and joins turn into offsets, so that the gates of an LSTM, say, all meet in one loop
+over its hidden units.
 """
 
 from collections import defaultdict
@@ -69,7 +70,7 @@ class _Scheduler:
         return () if node in self._saved else node.args
 
     def _ends_a_stage(self, node: Node) -> bool:
-        return node.op in _ENDS_A_STAGE and node not in self._saved
+        return (node.op in _ENDS_A_STAGE or node.is_pinned) and node not in self._saved
 
     def _room(self, width: int) -> int:
         self._work += aligned(width)
@@ -82,8 +83,11 @@ class _Scheduler:
             stage = ready[node] = max(map(ready.__getitem__, self._sources(node)), default=0)
             if not self._ends_a_stage(node):
                 continue
-            ready[node], (argument,), out = stage + 1, node.args, self._room(node.width)
+            ready[node], argument, out = stage + 1, node.args[0], self._room(node.width)
             self._kept[node] = stage + 1, out
+            if node.is_pinned:
+                self._results[stage].append(Result(node, "work", out))
+                continue
             if node.op in REDUCTIONS:
                 self._results[stage].append(Result(argument, "work", out, node.op))
                 continue
@@ -116,8 +120,10 @@ class _Scheduler:
                 used_in[result.node].add(stage)
         for node in reversed(self._nodes):
             stages = used_in[node]
-            if self._ends_a_stage(node) or not self._sources(node):
+            if node.op in _ENDS_A_STAGE or not self._sources(node):
                 continue
+            if node.is_pinned:
+                stages = {min(stages)}
             # A single number is cheaper to compute again than to pass from thread to thread.
             if len(stages) > 1 and node.op not in VIEWS and node.width > 1:
                 first, offset = min(stages), self._room(node.width)

@@ -201,6 +201,17 @@ def test_a_batch_as_large_as_another_axis_is_still_the_batch(rows):
     compare(cell, torch.randn(T, rows, H), torch.randn(rows, H), *given, **ragged(T, rows))
 
 
+def test_a_maximum_equals_one_of_its_values_however_they_are_rounded(device):
+    def cell(x, h):
+        scaled = h * x[:, -1:]  # one use of it may become a multiply-add, and another not
+        mixed = h + scaled[:, 1:].repeat(1, 2)[:, :H]
+        top = mixed.amax(1, keepdim=True)
+        pairs = torch.stack([mixed, scaled.flip(1) - h], 1).amax(1)
+        return (top + pairs + (mixed == top) + (mixed * 1e12).softmax(1).detach()).sin()
+
+    compare(cell, torch.randn(2, 4 * B, H), torch.randn(4 * B, H), device=device)
+
+
 def test_many_repeats_of_a_join_make_short_code():
     def cell(x, h):
         wide = torch.cat([h[:, 2:], h.tanh(), h[:, :1], h.sin()], 1).cos().repeat(1, 32)

@@ -65,7 +65,9 @@ _KEEPING_THE_WIDTH = {
     "cumsum": "{a}.cumsum(1) / {w}",
     "flip": "{a}.flip(1)",
     "roll": "{a}.roll({k}, 1)",
-    "group norm": "F.group_norm(torch.cat([{a}, {b}], 1), 2, eps=0.01)[:, {k} : {k} + {w}]",
+    "group norm": (
+        "F.group_norm(torch.cat([{a}, {b}, {c}, {a}], 1), 2, eps=0.01).narrow(1, {k} + {w}, {w})"
+    ),
     "two heads": "(torch.stack([{a}, {b}], 1) @ {Q}).sum(1)",
 }
 _TO_SIZE = {

@@ -64,6 +64,8 @@ def _maximum(a: Node, b: Node) -> Node:
 
 def largest(terms: list[Node]) -> Node:
     """Column by column. As in `amax`, all the terms that tie share the gradient equally."""
+    for term in terms:
+        term.pin()
     top = functools.reduce(_maximum, terms)
 
     def shares(grad: Node) -> list[Node]:
