@@ -262,3 +262,12 @@ def test_explain_shows_the_phases_what_is_hoisted_and_the_metal_text(layer, give
     assert f"mm -> (T, {B}, {4 * H}), once for all steps, at published.py" in text
     assert "native_layer_norm -> " in text and f"product with a matrix of {H} x {4 * H}" in text
     assert "inline void take_phase(Backward, uint phase, Row row)" in text
+
+
+def test_with_no_steps_a_cell_still_sees_which_tensors_need_gradients():
+    def cell(x, h):
+        assert x.requires_grad and h.requires_grad
+        return h + x
+
+    y, _ = mt.Scan(cell)(torch.zeros(0, B, H, requires_grad=True), torch.randn(B, H))
+    assert y.shape == (0, B, H)

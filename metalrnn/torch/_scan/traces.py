@@ -25,8 +25,7 @@ _cache: OrderedDict[Hashable, Trace] = OrderedDict()
 
 
 def find(forms: Forms, survey: Survey, tensors: Tensors, binder: Binder) -> Trace:
-    has_gradients = torch.is_grad_enabled()
-    training = has_gradients and any(tensor.requires_grad for tensor in tensors.flat())
+    has_gradients, training = torch.is_grad_enabled(), _is_training(tensors)
     call = (
         (binder, has_gradients, training, torch.get_default_dtype(), _internals.has_global_hooks()),
         (_structure(forms.x), _structure(forms.state), tensors.state[0].dtype),
@@ -48,8 +47,8 @@ def find(forms: Forms, survey: Survey, tensors: Tensors, binder: Binder) -> Trac
 def without_steps(forms: Forms, tensors: Tensors) -> tuple[Any, Any]:
     """Outputs of zeros, and the state as it came. One step on a made-up x gives their shapes."""
     with _by_itself():
-        step = [part.new_zeros((1, *part.shape[1:])) for part in tensors.x]
-        _, y, _ = record(forms, tensors._replace(x=step), training=False)
+        step = [x.new_zeros((1, *x.shape[1:]), requires_grad=x.requires_grad) for x in tensors.x]
+        _, y, _ = record(forms, tensors._replace(x=step), _is_training(tensors))
     # Through this, every input gets a gradient of zeros.
     zero = torch.cat([t.reshape(-1)[:0].to(tensors.state[0]) for t in tensors.flat()]).sum()
 
@@ -58,6 +57,10 @@ def without_steps(forms: Forms, tensors: Tensors) -> tuple[Any, Any]:
 
     parts = iter(tensors.state)
     return replaced(y, Value, zeros), replaced(forms.state, Tensor, lambda _: next(parts) + zero)
+
+
+def _is_training(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.flat())
 
 
 def _structure(nest: Any) -> Hashable:
