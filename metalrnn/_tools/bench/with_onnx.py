@@ -45,10 +45,13 @@ def quantised(model: onnx.ModelProto, seven_bits: bool = True) -> bytes:
     """With weights of eight bits, its sums saturate on an x86 that lacks VNNI. Both are as fast."""
     from onnxruntime.quantization import quantize_dynamic
 
-    logging.disable(logging.WARNING)  # its advice on preparing a model is for other operators
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        quantize_dynamic(model, path, reduce_range=seven_bits)
+        logging.disable(logging.WARNING)  # its advice on preparing a model is for other operators
+        try:
+            quantize_dynamic(model, path, reduce_range=seven_bits)
+        finally:
+            logging.disable(logging.NOTSET)
         return path.read_bytes()
 
 
