@@ -104,6 +104,30 @@ def test_sums_norms_and_shuffles_along_a_row(device):
     each_of(ALONG_A_ROW, device, torch.randn(B, H))
 
 
+@pytest.mark.parametrize("index", range(4), ids=["smooth", "kinks", "ties", "along a row"])
+def test_the_same_functions_of_the_input(device, index):
+    """These are hoisted, so torch runs them, and what its operators return differs by device."""
+    functions = (SMOOTH, KINKED, WITH_TIES, ALONG_A_ROW)[index]
+
+    def cell(x, h):
+        return h / 2 + sum(function(x).tanh().mean(1, keepdim=True) for function in functions)
+
+    compare(cell, torch.randn(T, B, H), torch.randn(B, H), device=device)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(H).eval(), nn.LayerNorm(H), nn.RMSNorm(H)])
+def test_norms_of_the_input(device, norm):
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = norm
+
+        def forward(self, x, h):
+            return (h + self.norm(x)).tanh()
+
+    compare(Cell(), torch.randn(T, B, H), torch.randn(B, H), device=device)
+
+
 def test_extreme_values_keep_their_relative_accuracy_and_their_nans(device):
     functions = (torch.exp, torch.expm1, torch.log, torch.log1p, torch.erf, torch.sqrt, F.softplus)
     functions += (

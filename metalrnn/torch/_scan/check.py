@@ -54,7 +54,8 @@ def _refuse_mixing(trace: Trace, given: Tensors) -> None:
         return pair[1].isnan() & ~pair[0].isnan()
 
     values = [v for call in trace.hoisted.calls for v in call.outputs if v.level is Level.STEP]
-    mixed = [value for value in values if int(spread(known[value]).sum()) * B > value.size]
+    # An empty result may lack the time axis, as the scratch buffer of logsigmoid does on a GPU.
+    mixed = [v for v in values if v.size and int(spread(known[v]).sum()) * B > v.size]
     mixed += [own.value for own in trace.steps if spread(fused.by_row(own, known, B))[1:].any()]
     if mixed and (call := mixed[0].call):
         raise refusal(call.name, MIXES_ROWS, call.line)
