@@ -1,4 +1,4 @@
-"""Every private name of torch's that we use. Each has a public way to do the same, more slowly.
+"""Every private name of torch's that we use. All but `dispatch_mode` have a slower, public way.
 
 Nothing else in the package may name one. The tests run once with all of them hidden.
 """

@@ -11,11 +11,10 @@ from pathlib import Path
 SOURCE = Path(__file__).parents[2] / "metalrnn" / "torch" / "_internals.py"
 
 
-def private_names():
-    """The arguments of each `_find`: a module, and the attributes that lead from it."""
+def private_modules():
+    """The first argument of each `_find`."""
     calls = [node for node in ast.walk(ast.parse(SOURCE.read_text())) if isinstance(node, ast.Call)]
-    found = [call.args for call in calls if getattr(call.func, "id", None) == "_find"]
-    return [[argument.value for argument in arguments] for arguments in found]
+    return {call.args[0].value for call in calls if getattr(call.func, "id", None) == "_find"}
 
 
 def pytest_load_initial_conftests():
@@ -27,7 +26,7 @@ def pytest_load_initial_conftests():
         def __getattr__(self, name):
             raise AttributeError(name)
 
-    modules = {module for module, *_ in private_names()}
+    modules = private_modules()
     import_module("torch")
 
     def import_renamed(name, *rest):
