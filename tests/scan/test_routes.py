@@ -26,16 +26,17 @@ from tests.shaders.msl_lint import lint
 
 
 class Wide(nn.Module):
-    """Two products in one round and a third after them, at sizes that fill no tile."""
+    """Three products in one round and a fourth after them, at sizes that fill no tile."""
 
     def __init__(self, width):
         super().__init__()
         self.a, self.b, self.c = nn.Linear(37, width), nn.Linear(6, width), nn.Linear(width, 37)
-        self.norm = published.norm(width)
+        self.d, self.norm = nn.Linear(6, width), published.norm(width)
 
     def forward(self, x, state):
-        inner = self.norm(self.a(state[0]) + self.b(state[1] * 0.5)).tanh()
-        return self.c(inner).tanh() + x, inner[:, 1:7] * inner.amax(1, keepdim=True)
+        inner = self.norm(self.a(state[0]) + self.b(state[1] * 0.5) + self.d(state[1].sin()))
+        most, inner = inner.amax(1, keepdim=True) / 4, inner.tanh()  # after tanh it would tie
+        return self.c(inner).tanh() + x, inner[:, 1:7] * most
 
 
 def on_route(name, device, width, reverse):
@@ -53,7 +54,7 @@ def test_each_route_on_the_cpu(name, spoiled_scratch):
 @pytest.mark.parametrize("name", scan.ROUTES)
 def test_each_route_on_a_gpu(gpu, name, spoiled_scratch):
     is_resident = name == scan.RESIDENT
-    found = on_route(name, gpu, 390 if is_resident else 1030, reverse=name == scan.FOUR_ROWS)
+    found = on_route(name, gpu, 350 if is_resident else 1026, reverse=name == scan.FOUR_ROWS)
     launches = sum(found.values())
     assert launches > 2 and {"resident" in kernel for kernel in found} == {is_resident}
     assert (launches > 2 * 4 * 4) == (name == scan.SPREAD)
@@ -64,7 +65,7 @@ def test_a_resident_matrix_of_several_bands(gpu):
         return (h @ weight).tanh().sum(1, keepdim=True) / 100 + x * h
 
     with mr.profile() as profile:
-        compare(cell, torch.randn(3, 2, 5), torch.randn(2, 5), torch.randn(5, 1030), device=gpu)
+        compare(cell, torch.randn(3, 2, 5), torch.randn(2, 5), torch.randn(5, 1026), device=gpu)
     assert any("resident" in kernel for _, kernel in profile.kernels)
 
 

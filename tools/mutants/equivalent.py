@@ -36,6 +36,9 @@ REASONS = {
         "loops/spread.h",
         "return part * RESULTS + (result - part % MR_LANES * (8 / MR_LANES)) % RESULTS;",
     ): "It rotates the results the other way, for writers and readers alike.",
+    ("loops/scan_resident.h", "if (quad_at < m.width && true) {"): (
+        "The bound only saves work: nobody reads a surplus part's place in `partial`."
+    ),
     ("loops/tiled_scalar.h", "return Band{0, quads, (MR_THREADS / quads)};"): (
         "The bound only saves work: a part past the depth has no terms, and adds zero."
     ),

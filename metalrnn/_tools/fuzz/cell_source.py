@@ -16,6 +16,7 @@ def _same(*templates: str) -> dict[str, str]:
 
 # In a template a, b and c are values of the width w, and n and k are the step's `size` and `start`.
 # W, Q, V, S and P are new parameters, of the shapes (n, w), (w, w), (w,), (n,) and ().
+# U and D lead up to a layer that is too wide for one band of a GPU's product, and down again.
 # Each formula is finite wherever its arguments are.
 _KEEPING_THE_WIDTH = {
     **_same(*(f"torch.{name}({{a}})" for name in ("tanh", "sigmoid", "relu", "abs", "neg"))),
@@ -69,6 +70,8 @@ _KEEPING_THE_WIDTH = {
         "F.group_norm(torch.cat([{a}, {b}, {c}, {a}], 1), 2, eps=0.01).narrow(1, {k} + {w}, {w})"
     ),
     "two heads": "(torch.stack([{a}, {b}], 1) @ {Q}).sum(1)",
+    "wide layer": "F.linear(F.linear({a}, {U}).tanh(), {D})",
+    "three products": "{a} @ {Q} + {a}.sin() @ {Q} - {a}.abs() @ {Q}",
 }
 _TO_SIZE = {
     "linear": "F.linear({a}, {W}, {S})",
@@ -87,7 +90,7 @@ _TO_ONE = {
 }
 OPERATIONS = _KEEPING_THE_WIDTH | _TO_SIZE | _TO_ONE
 OPERATIONS |= {"slice": "{a}[:, {k} : {k} + {n}]", "join": "torch.cat([{a}, {other}], 1)"}
-PRODUCTS = (*_TO_SIZE, "cumsum", "flip", "two heads", "dot")
+PRODUCTS = (*_TO_SIZE, "cumsum", "flip", "two heads", "dot", "wide layer", "three products")
 
 OUTPUTS = {
     "": "None",
@@ -230,10 +233,11 @@ class _Cell:
         n, k = step.options.get("size", 1), step.options.get("start", 0) % w
         text = OPERATIONS[op]
         shapes = {"W": (n, w), "Q": (w, w), "V": (w,), "S": (n,), "P": ()}
+        shapes |= {"U": (1024 + w, w), "D": (w, 1024 + w)}
         for letter, shape in shapes.items():
             while f"{{{letter}}}" in text:
                 name = f"{letter}{len(self.parameters)}"
-                scale = round(w**-0.5, 3) if len(shape) == 2 else 1.0
+                scale = round(shape[1] ** -0.5, 3) if len(shape) == 2 else 1.0
                 self.parameters.append(f"self.{name} = draw('{name}', {shape}, {scale})")
                 text = text.replace(f"{{{letter}}}", f"self.{name}", 1)
         values = {"a": f"v{a}", "b": self.fitted(b, w), "c": self.fitted(c, w), "other": f"v{b}"}

@@ -9,7 +9,8 @@ from metalrnn.backend.gpu.scan import ROUTES
 from metalrnn.backend.preference import SHORT_LAUNCHES
 
 _COMMON = {"add": 6, "mul": 5, "tanh": 3, "sigmoid": 3, "linear": 8, "slice": 4, "join": 3}
-_OPERATIONS = weighted(dict.fromkeys(OPERATIONS, 1) | _COMMON | {"layer norm": 3, "product": 3})
+_COMMON |= dict.fromkeys(("layer norm", "product", "wide layer", "three products"), 3)
+_OPERATIONS = weighted(dict.fromkeys(OPERATIONS, 1) | _COMMON)
 _MOST_STEPS, _MOST_PRODUCTS, _WIDEST = 14, 5, 300
 
 
