@@ -19,7 +19,7 @@ from metalrnn.backend import registry
 from metalrnn.backend.cpu.scan_layout import KERNELS
 from metalrnn.backend.gpu import scan
 from metalrnn.backend.preference import SHORT_LAUNCHES, preferring
-from metalrnn.torch._scan import elementwise, layer, traces
+from metalrnn.torch._scan import elementwise, layer, recorder, traces
 from tests.scan import published, test_operations
 from tests.scan.support import compare, ragged
 from tests.shaders.msl_lint import lint
@@ -99,7 +99,20 @@ def test_random_cells_are_clean(device):
     stream = Stream(checker.abilities, seed=0)
     for number in range(12 if device == "cpu" else 4):
         assert casefile.loads(casefile.dumps(stream[number])) == stream[number]
-        assert checker.run(stream[number]).problem is None
+        outcome = checker.run(stream[number])
+        assert outcome.problem is None and not outcome.skipped
+
+
+def test_the_fuzzer_skips_a_cell_past_a_limit_but_finds_any_other_refusal(monkeypatch):
+    case = (RandomCell(steps=3, batch=2, x=(4,), state=(5,), body=(Statement("erf", (1,), {}),)),)
+    checker = Checker(Target("cpu", cells=True))
+    monkeypatch.setattr(traces, "_cache", traces.OrderedDict())
+    with monkeypatch.context() as patch:
+        patch.setattr(recorder, "MAX_CALLS", 1)
+        outcome = checker.run(case)
+    assert outcome.problem is None and outcome.skipped.total() == 1
+    monkeypatch.delitem(elementwise.RULES, "erf")
+    assert "cannot fuse erf" in checker.run(case).problem.detail
 
 
 def test_the_fuzzer_finds_a_wrong_gradient_shrinks_its_cell_and_writes_a_script(monkeypatch):

@@ -13,8 +13,9 @@ from metalrnn._tools.fuzz.arrays import uniform
 from metalrnn._tools.fuzz.case import RandomCell
 from metalrnn._tools.fuzz.cell_source import source
 from metalrnn._tools.fuzz.plain_loop import plain_loop
-from metalrnn._tools.fuzz.protocol import Results
+from metalrnn._tools.fuzz.protocol import Refused, Results
 from metalrnn.backend.accuracy import TOLERANCE
+from metalrnn.backend.traced.graph import TooLarge
 from metalrnn.torch._scan.values import replaced
 
 _PLAIN_RUNS = 16
@@ -28,7 +29,12 @@ def check_cell(device: str, call: RandomCell) -> None:
     home = "cuda" if device == "cuda" and torch.cuda.is_available() else "cpu"
     setup, forward, results = source(call)
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):  # for `preferring`
-        got = _results(_run(f"{setup}\n{forward}\n{results}", dtype, home, backend=device))
+        try:
+            got = _results(_run(f"{setup}\n{forward}\n{results}", dtype, home, backend=device))
+        except NotImplementedError as error:
+            if isinstance(error.__context__, TooLarge):  # any other refusal is a finding
+                raise Refused("room for a cell past Scan's limits") from None
+            raise
     tolerance = TOLERANCE[np.dtype(call.dtype)]
     if all(compare.error(got[name], want[name]) <= tolerance for name in want):
         return
