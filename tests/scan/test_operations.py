@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import metalrnn.torch as mt
 from metalrnn._tools.fuzz.plain_loop import plain_loop
-from tests.scan.published import Spike, vector
+from tests.scan.published import Spike, norm, vector
 from tests.scan.support import B, H, I, T, assert_close, compare, gradients, home_of, ragged
 
 # Many share one cell, since each cell is a compile.
@@ -104,10 +104,11 @@ def test_sums_norms_and_shuffles_along_a_row(device):
     each_of(ALONG_A_ROW, device, torch.randn(B, H))
 
 
-@pytest.mark.parametrize("index", range(4), ids=["smooth", "kinks", "ties", "along a row"])
-def test_the_same_functions_of_the_input(device, index):
+@pytest.mark.parametrize(
+    "functions", [SMOOTH, KINKED, WITH_TIES, ALONG_A_ROW], ids=["smooth", "kinks", "ties", "rows"]
+)
+def test_the_same_functions_of_the_input(device, functions):
     """These are hoisted, so torch runs them, and what its operators return differs by device."""
-    functions = (SMOOTH, KINKED, WITH_TIES, ALONG_A_ROW)[index]
 
     def cell(x, h):
         return h / 2 + sum(function(x).tanh().mean(1, keepdim=True) for function in functions)
@@ -115,12 +116,12 @@ def test_the_same_functions_of_the_input(device, index):
     compare(cell, torch.randn(T, B, H), torch.randn(B, H), device=device)
 
 
-@pytest.mark.parametrize("norm", [nn.BatchNorm1d(H).eval(), nn.LayerNorm(H), nn.RMSNorm(H)])
-def test_norms_of_the_input(device, norm):
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, norm, nn.RMSNorm])
+def test_norms_of_the_input(device, kind):
     class Cell(nn.Module):
         def __init__(self):
             super().__init__()
-            self.norm = norm
+            self.norm = kind(H).eval()
 
         def forward(self, x, h):
             return (h + self.norm(x)).tanh()
